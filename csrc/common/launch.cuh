@@ -1,0 +1,58 @@
+// Launching a kernel so that it may overlap the tail of the one before it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "common/device.h"
+
+namespace qlinear {
+
+// Lets the next kernel of the stream start its set-up and its weight loads now.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until this returns, a kernel may read its weights and nothing else, and may write nothing.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The CTA's dynamic shared memory. Call it once, with the whole warp: without the shuffle, the compiler
+// recomputes the address from a slow special register inside every loop.
+__device__ inline uint8_t* shared_memory() {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(__shfl_sync(~0u, unsigned(__cvta_generic_to_shared(memory)), 0)));
+}
+
+struct Grid {
+  int ctas;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+template <auto kKernel, typename... Args>
+void launch_kernel(const Grid& grid, int device, cudaStream_t stream, const Args&... args) {
+  const DeviceTraits& traits = device_traits(device);
+  require(grid.shared_bytes <= traits.shared_bytes, "this kernel needs more shared memory than the GPU has");
+  static std::atomic<bool> configured[kMaxDevices];
+  if (grid.shared_bytes > 0 && !configured[device]) {
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, traits.shared_bytes));
+    configured[device] = true;
+  }
+
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  const unsigned used = !traits.hopper ? 0 : grid.cluster > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config{dim3(grid.ctas), dim3(grid.threads), size_t(grid.shared_bytes), stream, attributes, used};
+  check_cuda(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+}  // namespace qlinear

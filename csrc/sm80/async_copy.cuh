@@ -1,0 +1,26 @@
+// cp.async: 16 bytes a lane from global to shared memory, tracked in groups that finish in order.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/util.hpp>
+
+namespace qlinear {
+
+__device__ inline void copy_async(uint8_t* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global) : "memory");
+}
+
+__device__ inline void copy_async_or_zero(uint8_t* shared, const void* global, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global),
+               "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+// Waits until at most `pending` groups are in flight, for `pending` in 1..kMost. The instruction takes only a constant.
+template <int kMost>
+__device__ inline void await_copies(int pending) {
+  if (kMost == 1 || pending == kMost) asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+  else if constexpr (kMost > 1) await_copies<kMost - 1>(pending);
+}
+
+}  // namespace qlinear

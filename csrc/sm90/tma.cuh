@@ -1,0 +1,68 @@
+// Asynchronous copies into shared memory that report to an mbarrier, and the ring that they fill.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "common/device.h"
+
+namespace qlinear {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+using CacheHint = cute::TMA::CacheHintSm90;
+
+constexpr int kSwizzleBytes = 128;
+
+// A position in a ring of stages. The phase flips with every lap.
+struct RingCursor {
+  int stage = 0;
+  int phase = 0;
+
+  __device__ void advance(int stages) {
+    if (++stage == stages) stage = 0, phase ^= 1;
+  }
+};
+
+__device__ inline void copy_bulk(uint8_t* shared, const void* global, int bytes, Barrier& done, CacheHint hint) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+                   cute::cast_smem_ptr_to_uint(shared)),
+               "l"(global), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&done)), "l"(uint64_t(hint))
+               : "memory");
+}
+
+__device__ inline void copy_box(uint8_t* shared, const CUtensorMap& map, int column, int row, Barrier& done) {
+  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&done), uint64_t(CacheHint::EVICT_NORMAL), shared, column, row);
+}
+
+// Writes `value` to the same shared address in another CTA of the cluster, and counts it on that CTA's `done`.
+__device__ inline void send(const float4& value, float4* shared, Barrier& done, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   cute::set_block_rank(cute::cast_smem_ptr_to_uint(shared), rank)),
+               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+               "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(&done), rank))
+               : "memory");
+}
+
+// Describes a row-major 16-bit matrix, read in swizzled boxes of 128 bytes by `box_rows`. Reads past its edges give zeros.
+inline CUtensorMap make_tensor_map(const void* data, int rows, int columns, int64_t stride, int box_rows) {
+  // Asking the runtime for the driver's function saves linking against libcuda, which build machines lack.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    require(function != nullptr, "the driver lacks TMA support; update it");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, strides[] = {cuuint64_t(stride) * 2};
+  const cuuint32_t box[] = {kSwizzleBytes / 2, cuuint32_t(box_rows)}, element_strides[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, strides, box,
+                                 element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "the driver refused the activations' tensor map");
+  return map;
+}
+
+}  // namespace qlinear

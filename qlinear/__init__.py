@@ -1,0 +1,6 @@
+"""Quantized linear layers with fused CUDA kernels."""
+
+from qlinear.layer import QuantLinear
+from qlinear.quantize.model import quantize_model
+
+__all__ = ["QuantLinear", "quantize_model"]

@@ -1,0 +1,70 @@
+"""The torch ops: their schemas, their CPU and fake versions, and the compiled library behind them on a GPU."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlinear.kernels import reference
+from qlinear.kernels.catalog import Gpu
+from qlinear.kernels.layout import Layout, PackedWeight
+
+LIBRARY = Path(__file__).with_name("_library.abi3.so")
+
+_definitions = torch.library.Library("qlinear", "DEF")
+_definitions.define(
+    "w4a16_linear(Tensor x, Tensor codes, Tensor groups, Tensor exponents, Tensor? columns, Tensor? bias, "
+    "int n, int k, int group_size, ScalarType scale_dtype, ScalarType? zero_dtype, str plan) -> Tensor"
+)
+_definitions.define("describe_gpu(int device) -> int[]")
+
+w4a16_linear = torch.ops.qlinear.w4a16_linear.default
+
+
+class KernelsUnavailableError(RuntimeError):
+    """This installation cannot run fused kernels on this GPU. The message gives the remedy."""
+
+
+def _on_cpu(
+    x: Tensor, codes: Tensor, groups: Tensor, exponents: Tensor, columns: Tensor | None, bias: Tensor | None, *rest: Any
+) -> Tensor:
+    return reference.linear(x, PackedWeight(codes, groups, exponents, columns, Layout(*rest[:-1])), bias)
+
+
+def _fake(x: Tensor, codes: Tensor, groups: Tensor, exponents: Tensor, columns: Any, bias: Any, n: int, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], n)
+
+
+_definitions.impl("w4a16_linear", _on_cpu, "CPU")
+torch.library.register_fake("qlinear::w4a16_linear", _fake, lib=_definitions)
+
+
+@functools.cache
+def load_library() -> None:
+    if not LIBRARY.exists():
+        raise KernelsUnavailableError(
+            "qlinear was installed without its CUDA kernels, because nvcc was not found or QLINEAR_ARCHS was 'none'. "
+            "Install the CUDA toolkit (12.5 or later), put nvcc on PATH or set CUDA_HOME, and install qlinear again "
+            "with `pip install --force-reinstall --no-deps --no-cache-dir`, or run `make build` in a checkout."
+        )
+    try:
+        torch.ops.load_library(str(LIBRARY))
+    except OSError as error:
+        raise KernelsUnavailableError(
+            f"qlinear's kernels do not load under torch {torch.__version__}; install a CUDA build of torch 2.10 or "
+            f"later, or rebuild qlinear on this machine. The cause: {error.__cause__ or error}"
+        ) from error
+
+
+@functools.cache
+def describe_gpu(index: int) -> Gpu:
+    if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
+        raise KernelsUnavailableError(
+            f"qlinear's kernels need an NVIDIA Ampere GPU or newer, not {torch.cuda.get_device_name(index)}. "
+            "With float32 input, the layer runs here on its slow PyTorch reference."
+        )
+    load_library()
+    sm_count, shared_bytes, hopper, *clusters = torch.ops.qlinear.describe_gpu(index)
+    return Gpu(sm_count, shared_bytes, bool(hopper), tuple(clusters))

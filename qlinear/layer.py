@@ -1,0 +1,234 @@
+"""QuantLinear: nn.Linear on a packed, quantized weight."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qlinear.kernels import ops, plan, reference
+from qlinear.kernels.catalog import Gpu, Kernel, Shape, usable_kernels
+from qlinear.kernels.heuristic import choose_kernels
+from qlinear.kernels.layout import PackedWeight, describe_header, pack, unpack
+from qlinear.quantize.linears import float_weight
+from qlinear.quantize.rounding import quantize_weight
+from qlinear.scheme import Scheme, load_scheme
+from qlinear.weight import QuantizedWeight, checked_weight, real_tensor, stored_floats
+from qlinear.weight_view import WeightView
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16)
+INPUT_DTYPES = (*KERNEL_DTYPES, torch.float32, torch.float64)
+
+
+class QuantLinear(nn.Module):
+    """y = x W^T + bias, from [..., K] to [..., N] in x's dtype. Build one with `from_float` or `from_quantized`.
+
+    bf16 and fp16 input on a GPU runs on fused kernels. Anything else runs on a PyTorch reference.
+    """
+
+    # All integer tensors, so that casting the module cannot touch codes or scales.
+    codes: Tensor
+    groups: Tensor
+    exponents: Tensor
+    columns: Tensor | None
+    header: Tensor
+    bias: nn.Parameter | None
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, scheme: Scheme, float_dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.values.shape
+        self.scheme = scheme
+        packed = pack(weight)
+        device = packed.codes.device
+        self._layout = packed.layout
+        self._float_dtype = float_dtype
+        for name in ("codes", "groups", "exponents", "columns"):
+            self.register_buffer(name, getattr(packed, name))
+        self.register_buffer("header", torch.tensor(packed.header(), dtype=torch.int32, device=device))
+        self.register_parameter("bias", None if bias is None else self._checked_bias(bias, device))
+        self._forced_kernel: str | None = None
+        self._reported_reference = False
+        self._prepare()
+
+    @classmethod
+    def from_float(cls, linear: nn.Module, scheme: str | Scheme = "w4a16", **options: Any) -> "QuantLinear":
+        """Quantizes an nn.Linear or a transformers Conv1D, which is left as it was.
+
+        `options`, such as `group_size` (-1: per channel), override the preset's.
+        """
+        scheme = load_scheme(scheme, **options)
+        weight = float_weight(linear)
+        layer = cls(quantize_weight(weight, scheme), linear.bias, scheme, weight.dtype)  # type: ignore[arg-type]
+        return layer.train(linear.training)
+
+    @classmethod
+    def from_quantized(
+        cls,
+        values: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        bias: Tensor | None = None,
+        scheme: str | Scheme = "w4a16",
+        *,
+        g_idx: Tensor | None = None,
+        **options: Any,
+    ) -> "QuantLinear":
+        """Packs the weight (values - zeros) * scales, on the device of `values`.
+
+        Args:
+            values: int8 [N, K], one signed code per element.
+            scales: [N, groups], of any float type and either sign. They are kept as they are.
+            zeros: signed integers or floats, shaped like `scales`.
+            bias: [N], of any float type.
+            scheme: a preset's name.
+            g_idx: [K], the group of each column, for act-order checkpoints.
+            options: such as `group_size` (-1: per channel); they override the preset's.
+        """
+        scheme = load_scheme(scheme, **options)
+        weight = checked_weight(values, scales, zeros, g_idx, scheme)
+        return cls(weight, bias, scheme, weight.scales.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor) or x.dtype not in INPUT_DTYPES:
+            raise TypeError(f"the input must be a bfloat16, float16 or float32 tensor, not {getattr(x, 'dtype', type(x))}")
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"the input must be [..., {self.in_features}], not {list(x.shape)}")
+        if x.dtype == torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
+            x = x.to(torch.get_autocast_dtype("cuda"))
+        bias = self.bias
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            return _FrozenWeight.apply(x, bias, self)  # type: ignore[no-any-return]
+        return self._multiply(x, bias)
+
+    def dequantize(self) -> Tensor:
+        """The float32 [N, K] weight: exactly (values - zeros) * scales, in the original column order."""
+        return unpack(self._packed()).dequantize()
+
+    @property
+    def weight(self) -> Tensor:
+        """A read-only stand-in for nn.Linear's weight, which costs nothing until something computes with it."""
+        if torch.compiler.is_compiling():  # the compiler drops this where only its dtype or shape is used
+            return self.dequantize().to(self._float_dtype)
+        return WeightView(self.dequantize, (self.out_features, self.in_features), self._float_dtype, self.codes.device)
+
+    def kernel_for(self, x: Tensor | int) -> str:
+        """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""
+        if not self.codes.is_cuda or (isinstance(x, Tensor) and x.dtype not in KERNEL_DTYPES):
+            return "reference"
+        return plan.look_up(self._ranges(), x.numel() // self.in_features if isinstance(x, Tensor) else x).name
+
+    def available_kernels(self) -> list[str]:
+        """The names that `force_kernel` takes on the layer's GPU. Each is right for every input."""
+        return list(self._kernels_by_name())
+
+    def force_kernel(self, name: str | None) -> None:
+        """Runs every call on the named kernel. None hands the choice back to the heuristic."""
+        if name is not None and name not in self._kernels_by_name():
+            raise ValueError(f"no kernel {name!r} for this layer on {self.codes.device}; see available_kernels()")
+        self._forced_kernel = name
+        self._prepare()
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, {self.scheme}"
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        codes = self.codes
+        if x.device != codes.device:
+            raise ValueError(f"the input is on {x.device} but the layer is on {codes.device}; move one to the other")
+        if not x.is_cpu and not x.is_meta:
+            if not x.is_cuda or x.dtype not in KERNEL_DTYPES:
+                self._report_reference()
+                return reference.linear(x, self._packed(), bias)
+            if x.device != self._planned_device:  # no kernels here, or a hook moved the buffers behind our back
+                self._make_plan()
+        return ops.w4a16_linear(x, codes, self.groups, self.exponents, self.columns, bias, *self._layout, self._plan)  # type: ignore[no-any-return]
+
+    @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
+    def _report_reference(self) -> None:
+        if not self._reported_reference:
+            self._reported_reference = True
+            warnings.warn(
+                "qlinear: this input runs on the slow PyTorch reference, since the fused kernels take only bfloat16 "
+                "and float16 on a CUDA GPU. Cast the model, for example with model.to(torch.bfloat16).",
+                stacklevel=1,
+            )
+
+    def _packed(self) -> PackedWeight:
+        return PackedWeight(self.codes, self.groups, self.exponents, self.columns, self._layout)
+
+    def _checked_bias(self, bias: Tensor, device: torch.device) -> nn.Parameter:
+        bias = real_tensor(bias, "bias")
+        if not bias.is_floating_point():
+            raise TypeError(f"bias must be a float tensor, not {bias.dtype}")
+        if bias.shape != (self.out_features,):
+            raise ValueError(f"bias must be [{self.out_features}], not {list(bias.shape)}")
+        return nn.Parameter(stored_floats(bias, "bias values").to(device, copy=True).contiguous(), requires_grad=False)
+
+    def _target(self) -> tuple[Gpu, Shape]:
+        steps, strips, code_bytes = self.codes.shape
+        return ops.describe_gpu(self.codes.device.index), Shape(strips, steps, code_bytes + self.groups.shape[2:].numel())
+
+    def _kernels_by_name(self) -> dict[str, Kernel]:
+        return {kernel.name: kernel for kernel in usable_kernels(*self._target())} if self.codes.is_cuda else {}
+
+    def _ranges(self) -> plan.Ranges:
+        if self._forced_kernel is None:
+            return choose_kernels(*self._target())
+        if self._forced_kernel not in (kernels := self._kernels_by_name()):
+            raise ops.KernelsUnavailableError(f"{self._forced_kernel} cannot run on this GPU; call force_kernel(None)")
+        return [(1, kernels[self._forced_kernel])]
+
+    def _make_plan(self) -> None:
+        self._plan = plan.encode(self._ranges())
+        self._planned_device = self.codes.device
+        # The kernels fetch weights before the previous kernel has finished, so that one must not be writing them.
+        with torch.cuda.device(self.codes.device):
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream().synchronize()
+
+    def _prepare(self) -> None:
+        """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
+        self._plan = ""
+        self._planned_device: torch.device | None = None
+        if self.codes.is_cuda:
+            with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
+                self._make_plan()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "QuantLinear":
+        super()._apply(fn, recurse)
+        self._float_dtype = fn(torch.empty(0, dtype=self._float_dtype)).dtype
+        self._prepare()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        header, expected = state_dict.get(f"{prefix}header"), self._packed().header()
+        if header is not None and (found := header.flatten().tolist()) != expected:
+            errors = args[-1]
+            errors.append(f"{prefix}header: found {describe_header(found)}, but the layer is {describe_header(expected)}")
+            return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._prepare()
+
+
+class _FrozenWeight(torch.autograd.Function):
+    """Passes gradients to the input and the bias. Kept off the op, where it would slow down every call."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: QuantLinear) -> Tensor:
+        ctx.layer = layer
+        return layer._multiply(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
+        for_input, for_bias, _ = ctx.needs_input_grad
+        return (
+            grad @ ctx.layer.dequantize().to(grad.dtype) if for_input else None,
+            grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
+            None,
+        )

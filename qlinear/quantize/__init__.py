@@ -1,0 +1,1 @@
+"""From float weights and models to quantized ones."""

@@ -1,0 +1,56 @@
+"""What `QuantLinear.weight` returns, for model code written against nn.Linear."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+_READ_ONLY = "QuantLinear.weight is read-only. Change the float layer, then quantize it with QuantLinear.from_float"
+
+
+class WeightView(Tensor):
+    """A read-only float weight that holds no data.
+
+    Its shape, dtype and device cost nothing, and those are all that most models read (T5, for one).
+    Computing with it dequantizes the layer for that one operation, and says so.
+    """
+
+    dequantizer: Callable[[], Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, dequantizer: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "WeightView":  # type: ignore[misc]
+        view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        view.dequantizer = dequantizer
+        return view
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"WeightView(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(_READ_ONLY)
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise RuntimeError(_READ_ONLY)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten.detach.default:
+            return cls(args[0].dequantizer, args[0].shape, args[0].dtype, args[0].device)
+        if op._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
+            raise RuntimeError(_READ_ONLY)
+        warnings.warn(
+            "qlinear: code computes with QuantLinear.weight, which expands the layer to floats each time. "
+            "Call the layer instead, or keep it float with quantize_model(..., skip=[...]).",
+            stacklevel=2,
+        )
+        args, kwargs = tree_map_only(cls, lambda view: view.dequantizer().to(view.dtype), (args, kwargs or {}))
+        return op(*args, **kwargs)

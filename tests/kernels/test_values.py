@@ -1,0 +1,155 @@
+"""Every kernel against float64, element by element."""
+
+import pytest
+import torch
+
+from helpers import constant_layer, every_instance, every_kernel, make_case
+
+BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
+
+
+@pytest.mark.parametrize("act_order", [False, True], ids=["plain", "act-order"])
+@pytest.mark.parametrize("zeros", [None, INT8, BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("scale_dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("group_size", [32, 64, 128, 256, -1])
+def test_every_weight_option(device, dtype, group_size, scale_dtype, zeros, act_order):
+    case = make_case(88, 576, device, group_size, scale_dtype, zeros, act_order, bias=scale_dtype)
+    x = torch.randn(19, 576, device=device, dtype=dtype)
+    for kernel in every_instance(case.layer):
+        case.check(x, label=kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"group_size": 32, "zeros": FP32, "scale_dtype": FP32}], ids=["lean", "fat"])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 272, 4224), (7, 40, 1024), (45, 600, 2304), (523, 528, 1152)])
+def test_every_launch_shape_is_exact_on_small_integers(dtype, options, m, n, k):
+    case = make_case(n, k, "cuda", scales=lambda shape: 2.0 ** torch.randint(-6, -3, shape), **options)
+    x = torch.randint(-3, 4, (m, k), device="cuda").to(dtype)
+    for kernel in every_kernel(case.layer):
+        if options:  # float zeros make the weights inexact
+            case.check(x, label=kernel)
+        else:
+            assert torch.equal(case.layer(x), case.exact(x).to(dtype)), kernel
+
+
+@pytest.mark.parametrize("zeros", [None, INT8, FP32], ids=str)
+@pytest.mark.parametrize("scale_dtype", [BF16, FP16, FP32], ids=str)
+def test_each_weight_is_rounded_once_from_the_stored_scale(device, dtype, scale_dtype, zeros):
+    case = make_case(64, 256, device, 64, scale_dtype, zeros)
+    identity = torch.eye(256, device=device, dtype=dtype)
+    info = torch.finfo(dtype)
+    # Half a unit in the last place, and a little for the float32 arithmetic before it.
+    bound = 2.0 ** case.weight.abs().clamp(min=info.tiny).log2().floor() * info.eps / 2 * (1 + 2**-5)
+    for kernel in every_instance(case.layer):
+        assert ((case.layer(identity).T.double() - case.weight).abs() <= bound).all(), kernel
+
+
+def test_every_m_up_to_130(device, dtype):
+    case = make_case(256, 256, device, bias=dtype)
+    x = torch.randn(130, 256, device=device, dtype=dtype)
+    for kernel in every_instance(case.layer):
+        outputs = [case.layer(x[-m:]) for m in range(1, 131)]
+        case.check(torch.cat([x[-m:] for m in range(1, 131)]), torch.cat(outputs), kernel)
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "group_size"),
+    [(64, 10944, 64), (64, 7392, -1), (128, 200, 128), (72, 256, 128), (1, 1, 32), (3, 5, -1), (1001, 131, 32)],
+)
+@pytest.mark.parametrize("m", [1, 200])
+def test_awkward_sizes(device, dtype, m, n, k, group_size):
+    case = make_case(n, k, device, group_size, zeros=INT8, bias=dtype)
+    x = torch.randn(m, k, device=device, dtype=dtype)
+    for kernel in every_instance(case.layer):
+        case.check(x, label=kernel)
+    assert case.layer.codes.nbytes <= (n + 15) * (k + 127) / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(576, 1536), (4096, 4096), (18944, 3584), (5120, 13824)])
+def test_the_heuristic_at_model_sizes(dtype, n, k):
+    case = make_case(n, k, "cuda", scale_dtype=FP16, bias=dtype)
+    for m in (1, 3, 8, 9, 16, 17, 33, 64, 100, 129, 256, 300, 1025, 2500):
+        case.check(torch.randn(m, k, device="cuda", dtype=dtype), label=case.layer.kernel_for(m))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("act_order", [False, True], ids=["plain", "act-order"])
+@pytest.mark.parametrize(("m", "n"), [(32769, 65536), (70000, 128), (2**24 + 3, 16)])
+def test_huge_sizes(m, n, act_order):
+    if torch.cuda.mem_get_info()[1] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    case = make_case(n, 128, "cuda", 64, act_order=act_order)
+    x = torch.randn(m, 128, device="cuda", dtype=BF16)
+    rows = [0, m // 2, m - 2, m - 1]
+    for kernel in every_instance(case.layer):
+        case.check(x[rows], case.layer(x)[rows], kernel)
+
+
+def test_the_scales_dtype_does_not_change_the_output(device, dtype):
+    x = torch.randn(40, 256, device=device, dtype=dtype)
+    layers = [constant_layer(64, 256, -5, torch.full((2,), 2**-7, dtype=kind), device) for kind in (FP32, BF16, FP16)]
+    for kernel, *_ in zip(*map(every_instance, layers), strict=True):
+        assert torch.equal(layers[0](x), layers[1](x)) and torch.equal(layers[0](x), layers[2](x)), kernel
+
+
+def test_negative_scales(device, dtype):
+    layer = constant_layer(128, 256, 1, torch.tensor([0.5, -0.25], dtype=dtype), device)
+    for kernel in every_instance(layer):
+        assert (layer(torch.ones(3, 256, device=device, dtype=dtype)) == 32).all(), kernel
+
+
+@pytest.mark.parametrize("m", [1, 200])
+def test_bias_order(device, dtype, m):
+    bias = torch.arange(128, device=device, dtype=dtype)
+    layer = constant_layer(128, 256, 3, torch.ones(2), device, bias=bias)
+    for kernel in every_instance(layer):
+        assert (layer(torch.zeros(m, 256, device=device, dtype=dtype)) == bias).all(), kernel
+
+
+def test_sums_may_pass_the_fp16_range(device):
+    layer = constant_layer(32, 4096, 7, torch.tensor([2**-10], dtype=FP16), device, group_size=-1)
+    for kernel in every_instance(layer):
+        assert (layer(torch.full((2, 4096), 16, device=device, dtype=FP16)) == 448).all(), kernel
+
+
+def test_bf16_never_passes_through_fp16(device):
+    layer = constant_layer(32, 128, 1, torch.tensor([0.5], dtype=FP16), device)
+    x = torch.zeros(2, 128, device=device, dtype=BF16)
+    x[:, 5] = 2**17
+    for kernel in every_instance(layer):
+        assert (layer(x) == 65536).all(), kernel
+
+
+@pytest.mark.parametrize("zeros", [None, INT8, FP32], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "scale_dtype", "scale", "x_size"),
+    [
+        (FP16, FP32, 1e-9, 1e4),  # the weights alone would be zero in fp16
+        (FP16, BF16, 1e5, 1e-4),  # or infinite
+        (FP16, FP16, 2e4, 1e-3),
+        (FP16, FP16, 1e-6, 1e2),
+        (BF16, BF16, 1e-25, 1e20),
+        (BF16, BF16, 1e20, 1e-20),
+        (BF16, BF16, 1e-2, 1e-30),
+        (BF16, FP32, 1e-25, 1e20),
+    ],
+)
+def test_extreme_scales(device, dtype, scale_dtype, scale, x_size, zeros):
+    case = make_case(48, 256, device, 128, scale_dtype, zeros, scales=lambda shape: (torch.rand(shape) + 0.5) * scale)
+    x = (torch.randn(5, 256, device=device) * x_size).to(dtype)
+    for kernel in every_instance(case.layer):
+        case.check(x, label=kernel)
+
+
+def test_a_nan_row_spoils_no_other(device, dtype):
+    layer = make_case(72, 200, device, zeros=INT8).layer
+    x = torch.randn(8, 200, device=device, dtype=dtype)
+    spoiled = x.clone()
+    spoiled[5:] = torch.nan
+    for kernel in every_instance(layer):
+        clean = layer(x)
+        layer(torch.full((300, 200), torch.nan, device=device, dtype=dtype))  # leaves NaN in any scratch memory
+        y = layer(spoiled)
+        assert torch.equal(y[:5], clean[:5]) and y[5:].isnan().all(), kernel
+        assert layer(spoiled[:5]).isfinite().all(), kernel
