@@ -13,6 +13,10 @@ COLD_BYTES = 160 * 2**20  # about three times an H100's L2
 ROUNDS = 3
 
 
+def random_layer(n: int, k: int) -> QuantLinear:
+    return QuantLinear.from_float(torch.nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16))
+
+
 def cold_copies(layer: QuantLinear, most: int = 80) -> list[QuantLinear]:
     """Enough copies that none is still in L2 when its turn comes again, or `most` of a tiny layer."""
     return [copy.deepcopy(layer) for _ in range(min(most, max(3, -(-COLD_BYTES // layer.codes.nbytes))))]

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -170,8 +171,8 @@ class QuantLinear(nn.Module):
         steps, strips, code_bytes = self.codes.shape
         return ops.describe_gpu(self.codes.device.index), Shape(strips, steps, code_bytes + self.groups.shape[2:].numel())
 
-    def _kernels_by_name(self) -> dict[str, Kernel]:
-        return {kernel.name: kernel for kernel in usable_kernels(*self._target())} if self.codes.is_cuda else {}
+    def _kernels_by_name(self) -> Mapping[str, Kernel]:
+        return usable_kernels(*self._target()) if self.codes.is_cuda else {}
 
     def _ranges(self) -> plan.Ranges:
         if self._forced_kernel is None:

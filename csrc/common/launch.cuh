@@ -1,10 +1,12 @@
 // Launching a kernel so that it may overlap the tail of the one before it.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
 #include "common/device.h"
+#include "common/problem.h"
 
 namespace qlinear {
 
@@ -22,6 +24,13 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
+// All that a CTA added by spread_evenly does: stay until the next kernel's CTAs have been placed.
+// That takes about a microsecond, and no CTA with work finishes sooner.
+__device__ inline void hold_place() {
+  await_previous_kernel();
+  __nanosleep(1000);
+}
+
 // The CTA's dynamic shared memory. Call it once, with the whole warp: without the shuffle, the compiler
 // recomputes the address from a slow special register inside every loop.
 __device__ inline uint8_t* shared_memory() {
@@ -35,6 +44,20 @@ struct Grid {
   int shared_bytes = 0;
   int cluster = 1;
 };
+
+// A kernel that starts early lands wherever the kernels before it leave room, and an SM that gets two of
+// its CTAs takes twice as long. So a grid of less than one wave is padded with idle CTAs to exactly one, and
+// asks for enough shared memory that no more than `residents` CTAs fit. Each SM then frees one place, and
+// gets one CTA, per kernel.
+inline Grid spread_evenly(Grid grid, const Launch& launch) {
+  const DeviceTraits& traits = device_traits(launch.device);
+  const int wave = traits.clusters[grid.cluster - 1] * grid.cluster;
+  if (traits.hopper && grid.ctas <= wave) {
+    grid.ctas = wave;
+    grid.shared_bytes = std::max(grid.shared_bytes, traits.shared_budget(launch.residents + 1) + 1024);
+  }
+  return grid;
+}
 
 template <auto kKernel, typename... Args>
 void launch_kernel(const Grid& grid, int device, cudaStream_t stream, const Args&... args) {

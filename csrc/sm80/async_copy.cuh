@@ -6,14 +6,19 @@
 
 namespace qlinear {
 
-__device__ inline void copy_async(uint8_t* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global) : "memory");
-}
-
 __device__ inline void copy_async_or_zero(uint8_t* shared, const void* global, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global),
                "r"(inside ? 16 : 0)
                : "memory");
+}
+
+template <int kMostBytes>
+__device__ inline void copy_with_warp(uint8_t* shared, const uint8_t* global, int bytes, int lane) {
+#pragma unroll
+  for (int start = 0; start < kMostBytes; start += 32 * 16) {
+    const int offset = start + lane * 16;
+    if (offset < bytes) copy_async_or_zero(shared + offset, global + offset, true);
+  }
 }
 
 // Waits until at most `pending` groups are in flight, for `pending` in 1..kMost. The instruction takes only a constant.

@@ -13,12 +13,9 @@
 #include "common/int4.cuh"
 #include "common/launch.cuh"
 #include "common/tiles.cuh"
-#include "sm80/async_copy.cuh"
+#include "sm80/stream_ring.cuh"
 
 namespace qlinear::stream {
-
-constexpr int kMaxStages = 4;
-constexpr int kRowBytes = kStepColumns * 2;  // one token's share of a step
 
 template <typename T, int kChannels, int kTokens_, int kMaxWarps_, int kGroups_>
 struct Config {
@@ -28,15 +25,10 @@ struct Config {
   static constexpr int kTokens = kTokens_;
   static constexpr int kOctets = kTokens / 8;  // mma.sync takes 8 tokens at a time
   static constexpr int kMaxWarps = kMaxWarps_;
+  // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
+  static constexpr int kResidents = kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
   static constexpr int kCodeBytes = kStrips * kBlockBytes;
   static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
-};
-
-// One stage of a warp's ring is [codes | groups | x], with only as many rows of x as there are tokens.
-struct Ring {
-  int stages;
-  int stage_bytes;
-  int x_offset;
 };
 
 template <typename T>
@@ -44,59 +36,6 @@ __device__ inline void mma(float4& sums, const Fragment& a, uint32_t b0, uint32_
   using Op = std::conditional_t<kIsBf16<T>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
   Op::fma(sums.x, sums.y, sums.z, sums.w, a[0], a[1], a[2], a[3], b0, b1, sums.x, sums.y, sums.z, sums.w);
 }
-
-// Where the 16-byte piece `chunk` of a row of x lies. The XOR spreads a column of pieces over all banks.
-__device__ inline int x_position(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
-
-// Fetches the steps that fall to one warp, in order: `first`, `first + stride`, ...
-template <typename C>
-class Loader {
- public:
-  __device__ Loader(const Problem& problem, Tile tile, int rows, int first, int stride, int lane)
-      : problem_(problem), rows_(rows), stride_(stride), lane_(lane), step_(first), column_(first * kStepColumns + lane % 16 * 8) {
-    const PackedWeight& weight = problem.weight;
-    strips_ = min(C::kStrips, weight.strips - tile.strip);
-    group_bytes_ = strips_ * weight.block_group_bytes() - lane * 16;
-    codes_ = weight.codes_at(0, tile.strip) + lane * 16;
-    groups_ = weight.groups_at(0, tile.strip) + lane * 16;
-    x_ = static_cast<const typename C::Element*>(problem.x) + (tile.token + lane / 16) * problem.x_stride;
-  }
-
-  __device__ void next_weights(uint8_t* stage) {
-    const PackedWeight& weight = problem_.weight;
-    uint8_t* const target = stage + lane_ * 16;
-    const uint8_t* codes = codes_ + uint64_t(unsigned(step_)) * weight.step_bytes;
-#pragma unroll
-    for (int offset = 0; offset < C::kCodeBytes; offset += 512) {
-      if (offset < kBlockBytes || offset / kBlockBytes < strips_) copy_async(target + offset, codes + offset);
-    }
-    const uint8_t* groups = groups_ + uint64_t(unsigned(step_) >> weight.span_shift) * weight.span_bytes;
-#pragma unroll
-    for (int offset = 0; offset < C::kStrips * C::kGroups * kMaxGroupBytes; offset += 512) {
-      if (offset < group_bytes_) copy_async(target + C::kCodeBytes + offset, groups + offset);
-    }
-    step_ += stride_;
-  }
-
-  // Half a warp copies a row.
-  __device__ void next_activations(uint8_t* x_tile) {
-    const bool inside = column_ < problem_.k;
-    const auto* source = x_ + (inside ? column_ : 0);
-#pragma unroll
-    for (int pair = 0; pair < C::kTokens; pair += 2, source += 2 * problem_.x_stride) {
-      const int row = pair + lane_ / 16;
-      if (row < rows_) copy_async_or_zero(x_tile + x_position(row, lane_ % 16), source, inside);
-    }
-    column_ += stride_ * kStepColumns;
-  }
-
- private:
-  const Problem& problem_;
-  int rows_, stride_, lane_, step_, column_, strips_, group_bytes_;
-  const uint8_t* codes_;
-  const uint8_t* groups_;
-  const typename C::Element* x_;
-};
 
 // A lane's pair of scales or zeros from each strip's record, with one branch on their type.
 template <int kStrips>
@@ -190,53 +129,47 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
 }
 
 template <typename C>
-__global__ void __launch_bounds__(C::kMaxWarps * 32, 1)
-    kernel(const __grid_constant__ Problem problem, const __grid_constant__ TileOrder tiles, const __grid_constant__ Ring ring) {
+__global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
+    kernel(const __grid_constant__ Problem problem, const __grid_constant__ TileOrder tiles, const __grid_constant__ RingShape shape) {
   using T = typename C::Element;
   uint8_t* const shared = shared_memory();
 
   // Set-up: fill the ring with weights while the previous kernel is still running.
   release_next_kernel();
+  if (blockIdx.x >= tiles.count()) return hold_place();
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warps = blockDim.x / 32;
   const int steps = problem.weight.steps;
   const Tile tile = tiles[blockIdx.x];
   const int rows = min(C::kTokens, problem.m - tile.token);
-  const int ring_bytes = ring.stages * ring.stage_bytes;
-  uint8_t* const own_ring = shared + warp * ring_bytes;
-  Loader<C> load(problem, tile, rows, warp, warps, lane);
+  WarpRing<C> ring(problem, shape, shared, tile, rows, warp, warps, lane);
 #pragma unroll 1
-  for (int stage = 0, step = warp; stage < ring.stages && step < steps; ++stage, step += warps) {
-    load.next_weights(own_ring + stage * ring.stage_bytes);
-  }
+  for (int stage = 0, step = warp; stage < shape.stages && step < steps; ++stage, step += warps) ring.fetch_weights(stage);
   await_previous_kernel();
 #pragma unroll 1
-  for (int stage = 0, step = warp; stage < ring.stages; ++stage, step += warps) {
-    if (step < steps) load.next_activations(own_ring + stage * ring.stage_bytes + ring.x_offset);
-    cute::cp_async_fence();
+  for (int stage = 0, step = warp; stage < shape.stages; ++stage, step += warps) {
+    if (step < steps) ring.fetch_activations(stage);
+    ring.commit();
   }
   const OutputWriter<T> output(problem, tile.strip + warp % C::kStrips, tile.token, lane);
 
   // Main loop.
   float4 sums[C::kStrips][C::kOctets] = {};
-  uint8_t* stage = own_ring;
+  RingCursor cursor;
 #pragma unroll 1
-  for (int step = warp; step < steps; step += warps) {
-    await_copies<kMaxStages - 1>(ring.stages - 1);
+  for (int step = warp; step < steps; step += warps, cursor.advance(shape.stages)) {
+    const uint8_t* stage = ring.await(cursor);
+    multiply_step<C>(sums, stage, stage + shape.x_offset, problem.weight, rows, lane);
     __syncwarp();
-    multiply_step<C>(sums, stage, stage + ring.x_offset, problem.weight, rows, lane);
-    __syncwarp();
-    if (step + ring.stages * warps < steps) {
-      load.next_weights(stage);
-      load.next_activations(stage + ring.x_offset);
+    if (step + shape.stages * warps < steps) {
+      ring.fetch_weights(cursor.stage);
+      ring.fetch_activations(cursor.stage);
     }
-    cute::cp_async_fence();
-    stage += ring.stage_bytes;
-    if (stage == own_ring + ring_bytes) stage = own_ring;
+    ring.commit();
   }
 
   // Epilogue: add the warps' sums, always in the same order.
   const auto slot = [&](int of_warp, int strip, int octet) -> float4& {
-    return reinterpret_cast<float4*>(shared + of_warp * ring_bytes)[(octet * C::kStrips + strip) * 32 + lane];
+    return reinterpret_cast<float4*>(shared + of_warp * shape.warp_bytes)[(octet * C::kStrips + strip) * 32 + lane];
   };
 #pragma unroll
   for (int strip = 0; strip < C::kStrips; ++strip) {
@@ -244,7 +177,9 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, 1)
     for (int octet = 0; octet < C::kOctets; ++octet) slot(warp, strip, octet) = sums[strip][octet];
   }
   __syncthreads();
-  for (int octet = warp / C::kStrips; octet * 8 < rows; octet += warps / C::kStrips) {
+  const int writers = warps / C::kStrips;  // per strip
+  if (warp / C::kStrips >= writers) return;
+  for (int octet = warp / C::kStrips; octet * 8 < rows; octet += writers) {
     float4 total = {};
 #pragma unroll 1
     for (int first = 0; first < warps; first += 4) {
@@ -257,19 +192,22 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, 1)
 
 template <typename C>
 void launch_config(const Problem& problem, const Launch& launch) {
-  static_assert(4 % C::kStrips == 0, "every warp writes one strip");
+  static_assert(C::kStrips <= 4, "every strip needs a warp to write it");
   require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits == 1, "bad launch of the stream kernel");
   const PackedWeight& weight = problem.weight;
   const TileOrder tiles(problem, C::kStrips, C::kTokens);
 
-  Ring ring;
-  ring.x_offset = C::kCodeBytes + ceil_div(C::kStrips * weight.block_group_bytes(), 128) * 128;
-  ring.stage_bytes = ring.x_offset + std::min(problem.m, C::kTokens) * kRowBytes;
-  const int fitting = device_traits(launch.device).shared_budget(launch.residents) / (launch.warps * ring.stage_bytes);
-  ring.stages = std::clamp(std::min(fitting, ceil_div(weight.steps, launch.warps)), 2, kMaxStages);
+  RingShape shape;
+  shape.x_offset = C::kCodeBytes + ceil_div(C::kStrips * weight.block_group_bytes(), 128) * 128;
+  shape.stage_bytes = shape.x_offset + std::min(problem.m, C::kTokens) * kRowBytes;
+  const int barrier_bytes = launch.warps * kMaxStages * sizeof(Barrier);
+  const int budget = device_traits(launch.device).shared_budget(launch.residents) - barrier_bytes;
+  const int wanted = std::min(budget / (launch.warps * shape.stage_bytes), ceil_div(weight.steps, launch.warps));
+  shape.stages = std::clamp(wanted, 2, kMaxStages);
+  shape.warp_bytes = shape.stages * shape.stage_bytes;
 
-  const Grid grid{tiles.count(), launch.warps * 32, launch.warps * ring.stages * ring.stage_bytes};
-  launch_kernel<kernel<C>>(grid, launch.device, launch.stream, problem, tiles, ring);
+  const Grid grid = spread_evenly({tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + barrier_bytes}, launch);
+  launch_kernel<kernel<C>>(grid, launch.device, launch.stream, problem, tiles, shape);
 }
 
 template <typename T, int kChannels, int kTokens, int kMaxWarps>

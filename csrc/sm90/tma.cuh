@@ -47,7 +47,7 @@ __device__ inline void send(const float4& value, float4* shared, Barrier& done, 
 }
 
 // Describes a row-major 16-bit matrix, read in swizzled boxes of 128 bytes by `box_rows`. Reads past its edges give zeros.
-inline CUtensorMap make_tensor_map(const void* data, int rows, int columns, int64_t stride, int box_rows) {
+inline CUtensorMap make_tensor_map(const void* data, int rows, int columns, int64_t stride, int box_rows, int device) {
   // Asking the runtime for the driver's function saves linking against libcuda, which build machines lack.
   static const auto encode = [] {
     void* function = nullptr;
@@ -58,6 +58,7 @@ inline CUtensorMap make_tensor_map(const void* data, int rows, int columns, int6
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, strides[] = {cuuint64_t(stride) * 2};
   const cuuint32_t box[] = {kSwizzleBytes / 2, cuuint32_t(box_rows)}, element_strides[] = {1, 1};
   CUtensorMap map;
+  check_cuda(cudaSetDevice(device));  // binds the context, which a thread that has not used CUDA yet lacks
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, strides, box,
                                  element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

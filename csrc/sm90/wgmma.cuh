@@ -192,6 +192,7 @@ __global__ void __launch_bounds__((C::kMaxWarps + C::kProducerWarps) * 32, 1)
 #if defined(CUTE_ARCH_MMA_SM90A_ENABLED)
   uint8_t* const shared = shared_memory();
   release_next_kernel();
+  if (cute::cluster_id_in_grid().x >= schedule.workers) return hold_place();
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int consumers = schedule.tiles.tile_strips;
   const int rank = cute::block_rank_in_cluster(), steps = problem.weight.steps;
@@ -249,9 +250,9 @@ void launch(const Problem& problem, const Launch& launch) {
           "bad launch of the wgmma kernel");
 
   const Schedule schedule = make_schedule<C>(problem, launch);
-  const CUtensorMap x = make_tensor_map(problem.x, problem.m, problem.k, problem.x_stride, schedule.box_rows);
-  const Grid grid{schedule.workers * launch.splits, (launch.warps + C::kProducerWarps) * 32,
-                  schedule.barriers_offset + int(sizeof(Barriers)), launch.splits};
+  const CUtensorMap x = make_tensor_map(problem.x, problem.m, problem.k, problem.x_stride, schedule.box_rows, launch.device);
+  const Grid grid = spread_evenly({schedule.workers * launch.splits, (launch.warps + C::kProducerWarps) * 32,
+                  schedule.barriers_offset + int(sizeof(Barriers)), launch.splits}, launch);
   const auto start = [&](auto* dequantizer) {
     launch_kernel<kernel<C, std::remove_pointer_t<decltype(dequantizer)>>>(grid, launch.device, launch.stream, problem, schedule, x);
   };

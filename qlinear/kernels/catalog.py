@@ -1,6 +1,7 @@
 """The kernels that a layer can run on a GPU: every instance, in every launch shape that fits."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from qlinear.kernels.instances import INSTANCES, Instance
@@ -45,17 +46,31 @@ class Kernel(NamedTuple):
             parts.append(f"k{self.splits}")
         return "-".join(parts if self.residents > 1 else [*parts, "solo"])
 
+    @property
+    def register_residents(self) -> int:
+        """How many CTAs an SM's registers hold, going by the kernel's launch bounds."""
+        small_stream = self.instance.channels in (16, 32) and self.instance.tokens == 8
+        return 2 if small_stream or (self.instance.tokens <= 64 and 2 * self.warps <= max(self.instance.warps)) else 1
+
+    def tiles(self, shape: Shape, m: int) -> int:
+        return -(-shape.strips // self.strips) * -(-m // self.instance.tokens)
+
     def least_shared_bytes(self, shape: Shape, m: int) -> int:
         """Shared memory with a pipeline of two stages. The launchers add stages while there is room."""
         tokens, weights = self.instance.tokens, self.strips * shape.block_bytes
         if self.instance.channels:
-            return 2 * self.warps * (-(-weights // 128) * 128 + min(m, tokens) * STEP * 2)
+            return 2 * self.warps * (-(-weights // 128) * 128 + min(m, tokens) * STEP * 2 + 16)
         inbox = -(-self.warps * tokens // 8 // self.splits) * (self.splits - 1) * 512
         return 2 * (-(-weights // 1024) * 1024 + tokens * STEP * 2) + inbox + 1024
 
 
-def usable_kernels(gpu: Gpu, shape: Shape) -> Iterator[Kernel]:
-    """Each of these is right for every M."""
+@functools.cache
+def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
+    """By name. Each of these is right for every M."""
+    return {kernel.name: kernel for kernel in _launch_shapes(gpu, shape)}
+
+
+def _launch_shapes(gpu: Gpu, shape: Shape) -> Iterator[Kernel]:
     for instance in INSTANCES:
         if instance.needs_hopper and not gpu.hopper:
             continue

@@ -32,7 +32,9 @@ class Instance(NamedTuple):
 INSTANCES = (
     Instance("stream", channels=16, tokens=8, warps=(4, 8, 16)),
     Instance("stream", channels=32, tokens=8, warps=(4, 8, 16)),
-    Instance("stream", channels=64, tokens=8, warps=(4, 8)),
+    Instance("stream", channels=48, tokens=8, warps=(4, 8, 16)),
+    Instance("stream", channels=48, tokens=16, warps=(4, 8)),
+    Instance("stream", channels=64, tokens=8, warps=(4, 8, 16)),
     Instance("stream", channels=16, tokens=16, warps=(4, 8, 16)),
     Instance("stream", channels=32, tokens=16, warps=(4, 8, 16)),
     Instance("stream", channels=64, tokens=16, warps=(4, 8)),

@@ -36,12 +36,12 @@ def test_every_launch_shape_is_exact_on_small_integers(dtype, options, m, n, k):
 @pytest.mark.parametrize("scale_dtype", [BF16, FP16, FP32], ids=str)
 def test_each_weight_is_rounded_once_from_the_stored_scale(device, dtype, scale_dtype, zeros):
     case = make_case(64, 256, device, 64, scale_dtype, zeros)
-    identity = torch.eye(256, device=device, dtype=dtype)
-    info = torch.finfo(dtype)
+    gain = 2**14  # keeps the outputs clear of fp16's subnormals, where they would be rounded a second time
+    identity = torch.eye(256, device=device, dtype=dtype) * gain
     # Half a unit in the last place, and a little for the float32 arithmetic before it.
-    bound = 2.0 ** case.weight.abs().clamp(min=info.tiny).log2().floor() * info.eps / 2 * (1 + 2**-5)
+    bound = 2.0 ** case.weight.abs().log2().floor() * torch.finfo(dtype).eps / 2 * (1 + 2**-5)
     for kernel in every_instance(case.layer):
-        assert ((case.layer(identity).T.double() - case.weight).abs() <= bound).all(), kernel
+        assert ((case.layer(identity).T.double() / gain - case.weight).abs() <= bound).all(), kernel
 
 
 def test_every_m_up_to_130(device, dtype):

@@ -1,0 +1,1 @@
+"""Speed runs. Start each from the repository's root, as `python -m evals.NAME`."""

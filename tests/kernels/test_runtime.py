@@ -1,0 +1,245 @@
+"""The op among the rest of torch: strides, streams, devices, graphs, the compiler."""
+
+import hashlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import every_instance, make_case
+from qlinear.kernels import ops
+
+gpu = pytest.mark.gpu
+BF16 = torch.bfloat16
+
+
+def op_arguments(layer, x):
+    return (x, layer.codes, layer.groups, layer.exponents, layer.columns, layer.bias, *layer._layout, layer._plan)
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (), (2, 3), (1, 1, 1)], ids=str)
+@pytest.mark.parametrize("act_order", [False, True])
+def test_leading_dimensions(device, dtype, shape, act_order):
+    case = make_case(256, 256, device, bias=dtype, act_order=act_order)
+    for kernel in every_instance(case.layer):
+        case.check(torch.randn(*shape, 256, device=device, dtype=dtype), label=kernel)
+
+
+VIEWS = {
+    "first columns": lambda flat: flat[:960].view(5, 192)[:, :128],
+    "odd row stride": lambda flat: flat[:655].view(5, 131)[:, :128],
+    "transposed": lambda flat: flat[:640].view(128, 5).T,
+    "every other column": lambda flat: flat[:1280].view(5, 256)[:, ::2],
+    "expanded row": lambda flat: flat[:128].expand(5, 128),
+    "expanded column": lambda flat: flat[:5, None].expand(5, 128),
+    "overlapping rows": lambda flat: flat.as_strided((5, 128), (8, 1)),
+    "misaligned": lambda flat: flat[1:513].view(4, 128),
+    "last tokens": lambda flat: flat[:1536].view(3, 4, 128)[:, -1:],
+    "sliced batch": lambda flat: flat[:1536].view(3, 4, 128)[:, 1:3],
+    "swapped batch": lambda flat: flat[:1536].view(3, 4, 128).transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("act_order", [False, True])
+def test_strided_input(device, view, act_order):
+    case = make_case(48, 128, device, 64, act_order=act_order)
+    flat = torch.randn(2048, device=device, dtype=BF16)
+    x, original = VIEWS[view](flat), flat.clone()
+    for kernel in every_instance(case.layer):
+        y = case.layer(x)
+        assert y.is_contiguous() and torch.equal(y, case.layer(x.clone(memory_format=torch.contiguous_format))), kernel
+        case.check(x, y, kernel)
+    assert torch.equal(flat, original)
+
+
+def test_memory_beside_a_short_row_is_never_multiplied(device):
+    case = make_case(48, 72, device)
+    x = torch.full((9, 256), torch.nan, device=device, dtype=BF16)[:, :72].normal_()
+    for kernel in every_instance(case.layer):
+        case.check(x, label=kernel)
+
+
+@pytest.mark.parametrize("options", [{}, {"zeros": torch.int8, "act_order": True, "bias": torch.float32}], ids=str)
+@pytest.mark.parametrize("shape", [(0,), (3,), (2, 70)], ids=str)
+def test_opcheck(device, dtype, options, shape):
+    layer = make_case(72, 200, device, 64, **options).layer
+    x = torch.randn(*shape, 200, device=device, dtype=dtype)
+    assert set(torch.library.opcheck(ops.w4a16_linear, op_arguments(layer, x)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("options", [{}, {"zeros": torch.int8, "act_order": True, "bias": BF16}], ids=str)
+def test_compile_traces_once_and_picks_the_kernel_at_run_time(device, options):
+    torch.compiler.reset()
+    layer = make_case(512, 1024, device, **options).layer
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled(torch.randn(512, 1024, device=device, dtype=BF16))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in (2, 7, 100, 512):
+            x = torch.randn(m, 1024, device=device, dtype=BF16)
+            assert torch.equal(compiled(x), layer(x))
+
+
+@gpu
+@pytest.mark.parametrize(("m", "family"), [(1, "stream"), (2000, "wgmma")])
+def test_the_named_kernel_is_the_one_that_runs(m, family):
+    layer = make_case(1024, 1024, "cuda").layer
+    x = torch.randn(m, 1024, device="cuda", dtype=BF16)
+    if ops.describe_gpu(0).hopper:
+        assert layer.kernel_for(x).startswith(family)
+    expected = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in every_instance(layer):
+            layer(x)
+            expected.append(layer._kernels_by_name()[layer.kernel_for(x)].instance)
+        torch.cuda.synchronize()
+    events = sorted((event for event in profile.events() if "qlinear::" in event.name and "Config" in event.name), key=lambda event: event.time_range.start)
+    for event, instance in zip(events, expected, strict=True):
+        sizes = ", ".join(str(size) for size in (instance.channels, instance.tokens) if size)
+        assert f"{instance.family}::Config<__nv_bfloat16, {sizes}," in event.name
+
+
+@gpu
+@pytest.mark.parametrize("act_order", [False, True])
+def test_graph_replays_follow_the_input(act_order):
+    layer = make_case(512, 1024, "cuda", act_order=act_order).layer
+    x = torch.randn(1, 1024, device="cuda", dtype=BF16)
+    for kernel in every_instance(layer):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = layer(x)
+        layer(torch.randn(300, 1024, device="cuda", dtype=BF16))
+        x.normal_()
+        for _ in range(100):
+            graph.replay()
+        assert torch.equal(y, layer(x)), kernel
+
+
+@gpu
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_kernel_that_starts_early_waits_for_its_input(m, act_order):
+    layer = make_case(2048, 2048, "cuda", act_order=act_order, scales=lambda shape: torch.full(shape, 1 / 210)).layer
+    x = torch.randn(m, 2048, device="cuda", dtype=BF16)
+    for kernel in every_instance(layer):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            chained = x
+            for _ in range(8):
+                chained = layer(chained)
+        serial = x.normal_()
+        graph.replay()
+        for _ in range(8):
+            torch.cuda.synchronize()
+            serial = layer(serial)
+        assert torch.equal(chained, serial), kernel
+
+
+@gpu
+def test_work_goes_to_the_current_stream():
+    case = make_case(256, 512, "cuda")
+    x, fresh = torch.zeros(4, 512, device="cuda", dtype=BF16), torch.randn(4, 512, device="cuda", dtype=BF16)
+    for kernel in every_instance(case.layer):
+        x.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**7)
+            y = case.layer(x.copy_(fresh))
+        torch.cuda.synchronize()
+        case.check(fresh, y, kernel)
+
+
+@gpu
+def test_two_streams_share_a_layer():
+    layer = make_case(256, 8192, "cuda").layer
+    inputs = torch.randn(2, 1, 8192, device="cuda", dtype=BF16)
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    for kernel in every_instance(layer):
+        serial = torch.stack([layer(x) for x in inputs])
+        torch.cuda.synchronize()
+        outputs = []
+        for stream, x in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(3 * 10**7)  # holds the calls back, so that the two streams really overlap
+                outputs.append(torch.stack([layer(x) for _ in range(1000)]))
+        torch.cuda.synchronize()
+        assert (torch.stack(outputs) == serial[:, None]).all(), kernel
+
+
+@gpu
+def test_a_new_thread_can_call_the_layer():
+    layer = make_case(256, 512, "cuda").layer
+    x = torch.randn(70, 512, device="cuda", dtype=BF16)
+    for kernel in every_instance(layer):
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(layer(x), pool.submit(layer, x).result()), kernel
+
+
+@gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_layer_on_another_gpu_than_the_current():
+    case = make_case(256, 512, "cuda:1")
+    for kernel in every_instance(case.layer):
+        case.check(torch.randn(5, 512, device="cuda:1", dtype=BF16), label=kernel)
+        assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="cuda:0 but the layer is on cuda:1"):
+        case.layer(torch.randn(5, 512, device="cuda:0", dtype=BF16))
+
+
+@gpu
+@pytest.mark.parametrize(("layer_device", "x_device"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_input_on_another_device_is_refused(layer_device, x_device):
+    with pytest.raises(ValueError, match=f"input is on {x_device}.* layer is on {layer_device}"):
+        make_case(16, 128, layer_device).layer(torch.ones(128, device=x_device, dtype=BF16))
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("position", "spoil", "message"),
+    [
+        (1, lambda codes: codes[:1], "codes should hold"),
+        (2, lambda groups: groups.cpu(), "groups is not on the input's device"),
+        (6, lambda n: n + 16, "should hold"),
+        (11, lambda plan: "", "no kernel for this M"),
+        (11, lambda plan: "1 unheard_of 4 1 1", "this build lacks"),
+        (11, lambda plan: "1 stream_32x8 64 1 1", "bad launch"),
+    ],
+)
+def test_the_op_checks_what_it_would_index(position, spoil, message):
+    arguments = list(op_arguments(make_case(32, 256, "cuda").layer, torch.ones(1, 256, device="cuda", dtype=BF16)))
+    arguments[position] = spoil(arguments[position])
+    with pytest.raises(RuntimeError, match=message):
+        ops.w4a16_linear(*arguments)
+
+
+def digest_of_repeated_calls():
+    torch.manual_seed(0)
+    layer = make_case(256, 8192, "cuda").layer
+    x = torch.randn(1, 8192, device="cuda", dtype=BF16)
+    digest = hashlib.sha256()
+    for kernel in every_instance(layer):
+        outputs = torch.cat([layer(x) for _ in range(200)]).view(torch.int16).cpu()
+        assert (outputs == outputs[0]).all(), kernel
+        digest.update(outputs.numpy().tobytes())
+    return digest.hexdigest()
+
+
+@gpu
+def test_same_bits_on_every_call_and_in_another_process():
+    program = f"import sys; sys.path[:0] = {[str(Path(__file__).parent), *sys.path]}; import test_runtime as tests"
+    other = subprocess.check_output([sys.executable, "-c", f"{program}; print(tests.digest_of_repeated_calls())"])
+    assert other.decode().strip() == digest_of_repeated_calls()
+
+
+@gpu
+def test_a_row_keeps_its_bits_in_any_batch_under_a_forced_kernel():
+    """Without forcing, M picks the kernel, and rows agree only within the bound of Case.check."""
+    case = make_case(256, 8192, "cuda")
+    x = torch.randn(300, 8192, device="cuda", dtype=BF16)
+    for kernel in every_instance(case.layer):
+        rows = torch.stack([case.layer(x[-m:])[-1] for m in (1, 17, 300)])
+        case.check(x[-1].expand(3, -1), rows, kernel)
+        assert kernel is None or (rows == rows[0]).all(), kernel
