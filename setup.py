@@ -88,12 +88,18 @@ def kernel_extension(toolkit: Path, architectures: list[str]) -> Extension:
     # cpp_extension disables the half-precision conversions, for the sake of ATen headers that we never include.
     conversions = ["-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIONS__"]
     hidden = "-fvisibility=hidden"
+    nvcc_flags = ["-O3", "-std=c++17", "-Xptxas=-v", "-Xfatbin=-compress-all", f"-Xcompiler={hidden}"]
     return Extension(
         "qlinear.kernels._library",
         [str(path) for path in sources if path.suffix != ".cuh"],
         depends=[str(path) for path in Path("csrc").rglob("*.*")],
         language="c++",
-        include_dirs=[str(ROOT / "csrc"), str(find_cutlass()), str(toolkit / "include"), *cpp_extension.include_paths()],
+        include_dirs=[
+            str(ROOT / "csrc"),
+            str(find_cutlass()),
+            str(toolkit / "include"),
+            *cpp_extension.include_paths(),
+        ],
         library_dirs=[*cpp_extension.library_paths(), str(toolkit / "lib64"), str(toolkit / "lib")],
         # A static CUDA runtime and the stable ABI leave no tie to the torch that happens to run the build.
         # libtorch stays on the list because it brings in libtorch_cuda wherever there is one.
@@ -101,8 +107,7 @@ def kernel_extension(toolkit: Path, architectures: list[str]) -> Extension:
         extra_link_args=["-Wl,--no-as-needed,-ltorch", "-Wl,--exclude-libs,ALL", "-s"],
         extra_compile_args={  # type: ignore[arg-type]
             "cxx": ["-O2", "-g0", hidden, *defines],
-            "nvcc": ["-O3", "-std=c++17", "-Xptxas=-v", "-Xfatbin=-compress-all", f"-Xcompiler={hidden}"]
-            + [*defines, *conversions, *gencode],
+            "nvcc": [*nvcc_flags, *defines, *conversions, *gencode],
         },
         py_limited_api=True,
     )
@@ -116,7 +121,9 @@ def kernel_build() -> dict[str, Any]:
         sys.exit(f"qlinear: QLINEAR_ARCHS takes 'none' or a comma-separated choice of {', '.join(ARCHITECTURES)}.")
     toolkit = find_toolkit()
     if toolkit is None:
-        print("qlinear: nvcc was not found, so this build has no GPU kernels and runs on the CPU only.", file=sys.stderr)
+        print(
+            "qlinear: nvcc was not found, so this build has no GPU kernels and runs on the CPU only.", file=sys.stderr
+        )
         return {}
     check_toolkit(toolkit)
 

@@ -35,11 +35,23 @@ cudaStream_t current_stream(int device) {
   return static_cast<cudaStream_t>(stream);
 }
 
+// The stable ABI reduces torch's exception to a bare failure. Batch-size searches look for these first words.
+Tensor allocate(const Tensor& like, const std::vector<int64_t>& shape) {
+  try {
+    return torch::stable::new_empty(like, shape);
+  } catch (const std::runtime_error&) {
+    throw std::runtime_error(
+        "CUDA out of memory. qlinear could not allocate a layer's output; torch logged the details.");
+  }
+}
+
 // The data of a tensor that a kernel will index blindly.
 template <typename T>
 const T* checked_data(const Tensor& tensor, const char* name, int64_t bytes, int device, int alignment = 16) {
-  STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device, "qlinear: ", name, " is not on the input's device");
-  STD_TORCH_CHECK(tensor.numel() * int64_t(tensor.element_size()) == bytes, "qlinear: ", name, " should hold ", bytes, " bytes");
+  STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device, "qlinear: ", name,
+                  " is not on the input's device");
+  STD_TORCH_CHECK(tensor.numel() * int64_t(tensor.element_size()) == bytes, "qlinear: ", name, " should hold ", bytes,
+                  " bytes");
   const void* data = tensor.const_data_ptr();
   STD_TORCH_CHECK(tensor.is_contiguous() && reinterpret_cast<uintptr_t>(data) % alignment == 0, "qlinear: ", name,
                   " must be contiguous and aligned to ", alignment, " bytes");
@@ -84,10 +96,12 @@ std::optional<int64_t> row_stride(const Tensor& x) {
 
 Tensor w4a16_linear(Tensor x, const Tensor& codes, const Tensor& groups, const Tensor& exponents,
                     const std::optional<Tensor>& columns, const std::optional<Tensor>& bias, int64_t n, int64_t k,
-                    int64_t group_size, ScalarType scale_type, std::optional<ScalarType> zero_type, const std::string& plan) {
+                    int64_t group_size, ScalarType scale_type, std::optional<ScalarType> zero_type,
+                    const std::string& plan) {
   constexpr int64_t kMostTokens = 1 << 30, kMostFeatures = 1 << 24;  // so that offsets within a step fit 32 bits
   require(x.is_cuda() && x.dim() > 0 && x.sizes().back() == k, "the input must be a CUDA tensor of shape [..., K]");
-  require(n > 0 && k > 0 && n <= kMostFeatures && k <= kMostFeatures && x.numel() / k <= kMostTokens, "M, N or K is out of range");
+  require(n > 0 && k > 0 && n <= kMostFeatures && k <= kMostFeatures && x.numel() / k <= kMostTokens,
+          "M, N or K is out of range");
   const DType x_type = dtype_of(x.scalar_type());
   require(size_of(x_type) == 2, "the input must be bfloat16 or float16");
   const int device = x.get_device_index();
@@ -102,11 +116,12 @@ Tensor w4a16_linear(Tensor x, const Tensor& codes, const Tensor& groups, const T
   if (bias) {
     problem.bias_type = dtype_of(bias->scalar_type());
     require(problem.bias_type > DType::kInt8, "the bias must be a float tensor");
-    problem.bias = checked_data<void>(*bias, "bias", n * size_of(problem.bias_type), device, size_of(problem.bias_type));
+    problem.bias =
+        checked_data<void>(*bias, "bias", n * size_of(problem.bias_type), device, size_of(problem.bias_type));
   }
   std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
   shape.back() = n;
-  Tensor y = torch::stable::new_empty(x, shape);
+  Tensor y = allocate(x, shape);
   if (problem.m == 0) return y;
   problem.y = y.mutable_data_ptr();
 
@@ -117,10 +132,12 @@ Tensor w4a16_linear(Tensor x, const Tensor& codes, const Tensor& groups, const T
 
   const cudaStream_t stream = current_stream(device);
   std::optional<Tensor> staged;
-  if (columns || k % 8 != 0 || problem.x_stride % 8 != 0 || problem.x_stride < k || reinterpret_cast<uintptr_t>(problem.x) % 16 != 0) {
+  if (columns || k % 8 != 0 || problem.x_stride % 8 != 0 || problem.x_stride < k ||
+      reinterpret_cast<uintptr_t>(problem.x) % 16 != 0) {
     require(problem.k % 8 == 0, "columns must hold a multiple of 8 indices");
-    staged = torch::stable::new_empty(x, {problem.m, problem.k});
-    const int32_t* order = columns ? checked_data<int32_t>(*columns, "columns", int64_t(problem.k) * 4, device) : nullptr;
+    staged = allocate(x, {problem.m, problem.k});
+    const int32_t* order =
+        columns ? checked_data<int32_t>(*columns, "columns", int64_t(problem.k) * 4, device) : nullptr;
     launch_gather({static_cast<const uint16_t*>(problem.x), problem.x_stride, int(k), order,
                    static_cast<uint16_t*>(staged->mutable_data_ptr()), problem.k, problem.m},
                   device, stream);
@@ -145,6 +162,8 @@ std::vector<int64_t> describe_gpu(int64_t device) {
 
 STABLE_TORCH_LIBRARY_IMPL(qlinear, CUDA, library) { library.impl("w4a16_linear", TORCH_BOX(&w4a16_linear)); }
 
-STABLE_TORCH_LIBRARY_IMPL(qlinear, CompositeExplicitAutograd, library) { library.impl("describe_gpu", TORCH_BOX(&describe_gpu)); }
+STABLE_TORCH_LIBRARY_IMPL(qlinear, CompositeExplicitAutograd, library) {
+  library.impl("describe_gpu", TORCH_BOX(&describe_gpu));
+}
 
 }  // namespace qlinear

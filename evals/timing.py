@@ -1,6 +1,7 @@
 """Times a layer as a model meets it: weights cold, launches back to back in a CUDA graph."""
 
 import copy
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -22,11 +23,20 @@ def cold_copies(layer: QuantLinear, most: int = 80) -> list[QuantLinear]:
     return [copy.deepcopy(layer) for _ in range(min(most, max(3, -(-COLD_BYTES // layer.codes.nbytes))))]
 
 
+@functools.cache
+def _pool_owner() -> torch.cuda.CUDAGraph:
+    """Keeps one memory pool alive for all timings. Otherwise each dead graph would hold on to its own."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.zeros(1, device="cuda")
+    return graph
+
+
 def microseconds(layers: Sequence[Callable[[Tensor], Tensor]], x: Tensor, spaced: bool) -> float:
     """Median time per call. `spaced` puts a tiny ordinary kernel before each call, and counts it."""
     spacer = torch.zeros(1, device=x.device)
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(pool=_pool_owner().pool())
     for layer in layers:
         if spaced:
             spacer.add_(1)
@@ -37,4 +47,4 @@ def microseconds(layers: Sequence[Callable[[Tensor], Tensor]], x: Tensor, spaced
         graph.replay()
         mark.record()
     marks[-1].synchronize()
-    return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(ROUNDS)) * 1e3 / len(layers)
+    return statistics.median(float(marks[i].elapsed_time(marks[i + 1])) for i in range(ROUNDS)) * 1e3 / len(layers)

@@ -1,8 +1,8 @@
 """Fits the heuristic's cost model to a GPU.
 
-    python -m evals.tune measure times.json    # on the GPU: every plausible kernel, on layers of real models
-    python -m evals.tune fit times.json        # anywhere: prints constants for qlinear/kernels/heuristic.py
-    python -m evals.tune check times.json      # how far the present constants are from the best kernels
+python -m evals.tune measure times.json    # on the GPU: every plausible kernel, on layers of real models
+python -m evals.tune fit times.json        # anywhere: prints constants for qlinear/kernels/heuristic.py
+python -m evals.tune check times.json      # how far the present constants are from the best kernels
 """
 
 import argparse
@@ -58,7 +58,8 @@ def measure(path: Path) -> None:
 
 def read(path: Path) -> tuple[Gpu, list[Cell]]:
     data = json.loads(path.read_text())
-    gpu, cells = Gpu(*data["gpu"]), []
+    *traits, clusters = data["gpu"]
+    gpu, cells = Gpu._make([*traits, tuple(clusters)]), []
     for row in data["rows"]:
         shape = Shape(*row["shape"])
         kernels = contenders(gpu, shape, row["m"])
@@ -68,22 +69,22 @@ def read(path: Path) -> tuple[Gpu, list[Cell]]:
 
 
 def fit(gpu: Gpu, cells: list[Cell]) -> Costs:
-    """Least squares on log times. Only the ranking near the top matters, so slow kernels count for little."""
+    """Least squares on log times. What matters is the ranking near the top of each cell, so slow kernels
+    count for little, and so does an error that a whole cell shares."""
     from scipy.optimize import least_squares
 
-    samples = [
-        (kernel, cell, time, (min(cell.times.values()) / time) ** 3)
-        for cell in cells
-        for kernel, time in cell.times.items()
-        if not cell.held_out and time < 1.6 * min(cell.times.values())
-    ]
+    def cell_residuals(cell: Cell, costs: Costs) -> list[float]:
+        best = min(cell.times.values())
+        near = {kernel: time for kernel, time in cell.times.items() if time < 1.5 * best}
+        weights = [(best / time) ** 3 for time in near.values()]
+        errors = [math.log(estimate(kernel, gpu, cell.shape, cell.m, costs) / time) for kernel, time in near.items()]
+        shared = sum(w * error for w, error in zip(weights, errors, strict=True)) / sum(weights)
+        norm = math.hypot(*weights)
+        return [0.2 * shared, *(w / norm * (error - shared) for w, error in zip(weights, errors, strict=True))]
 
     def residuals(logs: list[float]) -> list[float]:
         costs = Costs(*map(math.exp, logs))
-        return [
-            weight * math.log(estimate(kernel, gpu, cell.shape, cell.m, costs) / time)
-            for kernel, cell, time, weight in samples
-        ]
+        return [residual for cell in cells if not cell.held_out for residual in cell_residuals(cell, costs)]
 
     logs = least_squares(residuals, [math.log(value) for value in COSTS], bounds=(-9, 2.5), ftol=1e-4).x
     return Costs(*(float(f"{math.exp(value):.3g}") for value in logs))

@@ -35,6 +35,7 @@ class QuantLinear(nn.Module):
     columns: Tensor | None
     header: Tensor
     bias: nn.Parameter | None
+    _planned_device: torch.device | None
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, scheme: Scheme, float_dtype: torch.dtype) -> None:
         super().__init__()
@@ -92,7 +93,9 @@ class QuantLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.dtype not in INPUT_DTYPES:
-            raise TypeError(f"the input must be a bfloat16, float16 or float32 tensor, not {getattr(x, 'dtype', type(x))}")
+            raise TypeError(
+                f"the input must be a bfloat16, float16 or float32 tensor, not {getattr(x, 'dtype', type(x))}"
+            )
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"the input must be [..., {self.in_features}], not {list(x.shape)}")
         if x.dtype == torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
@@ -144,7 +147,7 @@ class QuantLinear(nn.Module):
                 return reference.linear(x, self._packed(), bias)
             if x.device != self._planned_device:  # no kernels here, or a hook moved the buffers behind our back
                 self._make_plan()
-        return ops.w4a16_linear(x, codes, self.groups, self.exponents, self.columns, bias, *self._layout, self._plan)  # type: ignore[no-any-return]
+        return ops.linear(x, codes, self.groups, self.exponents, self.columns, bias, *self._layout, self._plan)
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
     def _report_reference(self) -> None:
@@ -169,7 +172,9 @@ class QuantLinear(nn.Module):
 
     def _target(self) -> tuple[Gpu, Shape]:
         steps, strips, code_bytes = self.codes.shape
-        return ops.describe_gpu(self.codes.device.index), Shape(strips, steps, code_bytes + self.groups.shape[2:].numel())
+        return ops.describe_gpu(self.codes.device.index), Shape(
+            strips, steps, code_bytes + self.groups.shape[2:].numel()
+        )
 
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}
@@ -192,7 +197,7 @@ class QuantLinear(nn.Module):
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
         self._plan = ""
-        self._planned_device: torch.device | None = None
+        self._planned_device = None
         if self.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
                 self._make_plan()
@@ -211,7 +216,9 @@ class QuantLinear(nn.Module):
         header, expected = state_dict.get(f"{prefix}header"), self._packed().header()
         if header is not None and (found := header.flatten().tolist()) != expected:
             errors = args[-1]
-            errors.append(f"{prefix}header: found {describe_header(found)}, but the layer is {describe_header(expected)}")
+            errors.append(
+                f"{prefix}header: found {describe_header(found)}, but the layer is {describe_header(expected)}"
+            )
             return
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._prepare()

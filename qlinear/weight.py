@@ -108,7 +108,9 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
 
 def _checked_zeros(zeros: Tensor, scales: Tensor) -> Tensor:
     if zeros.shape != scales.shape:
-        raise ValueError(f"zeros must be unpacked and shaped like scales, {list(scales.shape)}, not {list(zeros.shape)}")
+        raise ValueError(
+            f"zeros must be unpacked and shaped like scales, {list(scales.shape)}, not {list(zeros.shape)}"
+        )
     if zeros.is_floating_point():
         return stored_floats(zeros, "zeros")
     if not zeros.dtype.is_signed or zeros.is_complex():

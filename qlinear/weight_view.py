@@ -22,7 +22,9 @@ class WeightView(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, dequantizer: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "WeightView":  # type: ignore[misc]
+    def __new__(
+        cls, dequantizer: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> "WeightView":  # type: ignore[misc]
         view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         view.dequantizer = dequantizer
         return view

@@ -27,7 +27,8 @@ DeviceTraits query(int device) {
   if (traits.hopper) {
     // A cluster lives inside one GPC, and GPC sizes differ from chip to chip, so only the driver knows.
     check_cuda(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, traits.shared_bytes));
-    for (int size = 2; size <= kMaxSplits; ++size) traits.clusters[size - 1] = count_clusters(size, traits.shared_bytes);
+    for (int size = 2; size <= kMaxSplits; ++size)
+      traits.clusters[size - 1] = count_clusters(size, traits.shared_bytes);
   }
   return traits;
 }

@@ -11,8 +11,8 @@ namespace qlinear {
 
 // total += part * factors, with one factor per channel.
 __device__ inline void accumulate(float4& total, const float4& part, float2 factors = {1.0f, 1.0f}) {
-  total = {fmaf(part.x, factors.x, total.x), fmaf(part.y, factors.x, total.y),
-           fmaf(part.z, factors.y, total.z), fmaf(part.w, factors.y, total.w)};
+  total = {fmaf(part.x, factors.x, total.x), fmaf(part.y, factors.x, total.y), fmaf(part.z, factors.y, total.z),
+           fmaf(part.w, factors.y, total.w)};
 }
 
 // One lane's view of a strip of y. Construct it early: the bias load then hides behind the main loop.
@@ -50,13 +50,17 @@ class OutputWriter {
   }
 
  private:
-  __device__ T* address(int token) const { return static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_; }
+  __device__ T* address(int token) const {
+    return static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_;
+  }
 
   // Raw bits, since converting them here would stall on the load.
   __device__ uint32_t load_bias(int channel) const {
     uint32_t bits = 0;
-    if (channel < problem_.n && size_of(problem_.bias_type) == 4) bits = static_cast<const uint32_t*>(problem_.bias)[channel];
-    if (channel < problem_.n && size_of(problem_.bias_type) == 2) bits = static_cast<const uint16_t*>(problem_.bias)[channel];
+    if (channel < problem_.n && size_of(problem_.bias_type) == 4)
+      bits = static_cast<const uint32_t*>(problem_.bias)[channel];
+    if (channel < problem_.n && size_of(problem_.bias_type) == 2)
+      bits = static_cast<const uint16_t*>(problem_.bias)[channel];
     return bits;
   }
 

@@ -35,7 +35,8 @@ __device__ inline void hold_place() {
 // recomputes the address from a slow special register inside every loop.
 __device__ inline uint8_t* shared_memory() {
   extern __shared__ __align__(1024) uint8_t memory[];
-  return static_cast<uint8_t*>(__cvta_shared_to_generic(__shfl_sync(~0u, unsigned(__cvta_generic_to_shared(memory)), 0)));
+  return static_cast<uint8_t*>(
+      __cvta_shared_to_generic(__shfl_sync(~0u, unsigned(__cvta_generic_to_shared(memory)), 0)));
 }
 
 struct Grid {
@@ -74,7 +75,8 @@ void launch_kernel(const Grid& grid, int device, cudaStream_t stream, const Args
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
   const unsigned used = !traits.hopper ? 0 : grid.cluster > 1 ? 2 : 1;
-  const cudaLaunchConfig_t config{dim3(grid.ctas), dim3(grid.threads), size_t(grid.shared_bytes), stream, attributes, used};
+  const cudaLaunchConfig_t config{dim3(grid.ctas), dim3(grid.threads), size_t(grid.shared_bytes),
+                                  stream,          attributes,         used};
   check_cuda(cudaLaunchKernelEx(&config, kKernel, args...));
 }
 

@@ -30,7 +30,9 @@ const char* find_choice(const char* line, int m) {
 
 }  // namespace
 
-Registration::Registration(const char* name, DType activations, Launcher launcher) { launchers()[{name, activations}] = launcher; }
+Registration::Registration(const char* name, DType activations, Launcher launcher) {
+  launchers()[{name, activations}] = launcher;
+}
 
 void run_plan(const std::string& plan, DType activations, const Problem& problem, int device, cudaStream_t stream) {
   const char* choice = find_choice(plan.c_str(), problem.m);

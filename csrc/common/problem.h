@@ -55,7 +55,7 @@ struct Problem {
   PackedWeight weight;
   const void* bias;
   DType bias_type;  // kNone without a bias
-  void* y;  // contiguous, of x's type
+  void* y;          // contiguous, of x's type
   int m;
   int n;
   int k;  // a multiple of 8

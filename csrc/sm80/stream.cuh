@@ -39,10 +39,12 @@ __device__ inline void mma(float4& sums, const Fragment& a, uint32_t b0, uint32_
 
 // A lane's pair of scales or zeros from each strip's record, with one branch on their type.
 template <int kStrips>
-__device__ inline void load_float_pairs(float2 (&pairs)[kStrips], const uint8_t* first, int stride, DType type, int lane) {
+__device__ inline void load_float_pairs(float2 (&pairs)[kStrips], const uint8_t* first, int stride, DType type,
+                                        int lane) {
   const auto load_as = [&](DType known) {
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) pairs[strip] = load_float_pair(first + strip * stride, known, lane / 4);
+    for (int strip = 0; strip < kStrips; ++strip)
+      pairs[strip] = load_float_pair(first + strip * stride, known, lane / 4);
   };
   if (type == DType::kBFloat16) load_as(DType::kBFloat16);
   else if (type == DType::kFloat16) load_as(DType::kFloat16);
@@ -70,8 +72,9 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
       const int row = min(octet * 8 + lane % 8, rows - 1);  // absent tokens repeat the last; their sums are dropped
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        const auto* piece = reinterpret_cast<const cute::uint128_t*>(x + x_position(row, (group * kSlices + slice) * 4 + lane / 8));
-        uint32_t(&out)[4] = b[octet][slice];
+        const auto* piece =
+            reinterpret_cast<const cute::uint128_t*>(x + x_position(row, (group * kSlices + slice) * 4 + lane / 8));
+        uint32_t (&out)[4] = b[octet][slice];
         cute::SM75_U32x4_LDSM_N::copy(*piece, out[0], out[1], out[2], out[3]);
       }
     }
@@ -130,7 +133,8 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
 
 template <typename C>
 __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
-    kernel(const __grid_constant__ Problem problem, const __grid_constant__ TileOrder tiles, const __grid_constant__ RingShape shape) {
+    kernel(const __grid_constant__ Problem problem, const __grid_constant__ TileOrder tiles,
+           const __grid_constant__ RingShape shape) {
   using T = typename C::Element;
   uint8_t* const shared = shared_memory();
 
@@ -143,7 +147,8 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
   const int rows = min(C::kTokens, problem.m - tile.token);
   WarpRing<C> ring(problem, shape, shared, tile, rows, warp, warps, lane);
 #pragma unroll 1
-  for (int stage = 0, step = warp; stage < shape.stages && step < steps; ++stage, step += warps) ring.fetch_weights(stage);
+  for (int stage = 0, step = warp; stage < shape.stages && step < steps; ++stage, step += warps)
+    ring.fetch_weights(stage);
   await_previous_kernel();
 #pragma unroll 1
   for (int stage = 0, step = warp; stage < shape.stages; ++stage, step += warps) {
@@ -193,7 +198,8 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
 template <typename C>
 void launch_config(const Problem& problem, const Launch& launch) {
   static_assert(C::kStrips <= 4, "every strip needs a warp to write it");
-  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits == 1, "bad launch of the stream kernel");
+  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits == 1,
+          "bad launch of the stream kernel");
   const PackedWeight& weight = problem.weight;
   const TileOrder tiles(problem, C::kStrips, C::kTokens);
 
@@ -206,7 +212,8 @@ void launch_config(const Problem& problem, const Launch& launch) {
   shape.stages = std::clamp(wanted, 2, kMaxStages);
   shape.warp_bytes = shape.stages * shape.stage_bytes;
 
-  const Grid grid = spread_evenly({tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + barrier_bytes}, launch);
+  const Grid grid =
+      spread_evenly({tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + barrier_bytes}, launch);
   launch_kernel<kernel<C>>(grid, launch.device, launch.stream, problem, tiles, shape);
 }
 

@@ -23,14 +23,16 @@ struct FoldedScale {
     gains = round_pair<bf16>(power_of_two(gain_exponent(exponents.x)), power_of_two(gain_exponent(exponents.y) - 4));
   }
   __device__ static float2 output_factors(char2 exponents) {
-    return {power_of_two(min(127, 133 - gain_exponent(exponents.x))), power_of_two(min(127, 133 - gain_exponent(exponents.y)))};
+    return {power_of_two(min(127, 133 - gain_exponent(exponents.x))),
+            power_of_two(min(127, 133 - gain_exponent(exponents.y)))};
   }
   __device__ void start_group(const uint8_t* record, const PackedWeight&, int lane) {
     scales = __hmul2(reinterpret_cast<const Pair<bf16>*>(record)[lane / 4], gains);
     offsets = __hmul2(scales, as_pair<bf16>(0x80808008u));  // minus the code 8, as each channel's nibbles read
   }
   __device__ uint32_t operator()(uint32_t word, int i) const {
-    return as_bits(__hfma2(as_pair<bf16>(select_nibbles(word, i)), broadcast(scales, i % 2), broadcast(offsets, i % 2)));
+    return as_bits(
+        __hfma2(as_pair<bf16>(select_nibbles(word, i)), broadcast(scales, i % 2), broadcast(offsets, i % 2)));
   }
 };
 

@@ -17,11 +17,13 @@ struct SplitK {
   int rank;
 
   // What this CTA receives. Rank 0 receives the most.
-  __host__ __device__ int inbox_bytes(int pieces) const { return (pieces - rank + splits - 1) / splits * (splits - 1) * kPieceBytes; }
+  __host__ __device__ int inbox_bytes(int pieces) const {
+    return (pieces - rank + splits - 1) / splits * (splits - 1) * kPieceBytes;
+  }
 
   template <typename T, int kOctets>
-  __device__ void reduce_and_store(const float4 (&sums)[kOctets], float4* inbox, Barrier& arrived, const OutputWriter<T>& output,
-                                   float2 factors, int warp, int lane) const {
+  __device__ void reduce_and_store(const float4 (&sums)[kOctets], float4* inbox, Barrier& arrived,
+                                   const OutputWriter<T>& output, float2 factors, int warp, int lane) const {
     const int first_owner = warp * kOctets % splits;
     float4* const first_slot = inbox + warp * kOctets / splits * (splits - 1) * 32 + lane;
     const auto for_each_piece = [&](auto visit) {

@@ -27,14 +27,16 @@ struct RingCursor {
 };
 
 __device__ inline void copy_bulk(uint8_t* shared, const void* global, int bytes, Barrier& done, CacheHint hint) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-                   cute::cast_smem_ptr_to_uint(shared)),
-               "l"(global), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&done)), "l"(uint64_t(hint))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(cute::cast_smem_ptr_to_uint(shared)),
+      "l"(global), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&done)), "l"(uint64_t(hint))
+      : "memory");
 }
 
 __device__ inline void copy_box(uint8_t* shared, const CUtensorMap& map, int column, int row, Barrier& done) {
-  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&done), uint64_t(CacheHint::EVICT_NORMAL), shared, column, row);
+  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&done), uint64_t(CacheHint::EVICT_NORMAL), shared,
+                               column, row);
 }
 
 // Writes `value` to the same shared address in another CTA of the cluster, and counts it on that CTA's `done`.
@@ -46,7 +48,8 @@ __device__ inline void send(const float4& value, float4* shared, Barrier& done, 
                : "memory");
 }
 
-// Describes a row-major 16-bit matrix, read in swizzled boxes of 128 bytes by `box_rows`. Reads past its edges give zeros.
+// Describes a row-major 16-bit matrix, read in swizzled boxes of 128 bytes by `box_rows`. Reads past its edges give
+// zeros.
 inline CUtensorMap make_tensor_map(const void* data, int rows, int columns, int64_t stride, int box_rows, int device) {
   // Asking the runtime for the driver's function saves linking against libcuda, which build machines lack.
   static const auto encode = [] {

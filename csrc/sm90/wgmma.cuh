@@ -61,7 +61,9 @@ struct Context {
   int first_step, end_step;
 
   __device__ uint8_t* stage(RingCursor cursor) const { return shared + cursor.stage * schedule.stage_bytes; }
-  __device__ float4* inbox() const { return reinterpret_cast<float4*>(shared + schedule.stages * schedule.stage_bytes); }
+  __device__ float4* inbox() const {
+    return reinterpret_cast<float4*>(shared + schedule.stages * schedule.stage_bytes);
+  }
 };
 
 // Calls load(tile, step, stage, barrier) for every step of this CTA, as stages come free.
@@ -104,8 +106,8 @@ __device__ inline void produce_activations(const Context& cta, const CUtensorMap
 
 // The main loop for one tile. Converting a batch of words overlaps the wgmmas of the batch before.
 template <typename C, typename Dequantizer>
-__device__ inline void multiply_tile(float4 (&sums)[C::kOctets], Dequantizer dequantize, const Context& cta, RingCursor& cursor,
-                                     int warp, int lane) {
+__device__ inline void multiply_tile(float4 (&sums)[C::kOctets], Dequantizer dequantize, const Context& cta,
+                                     RingCursor& cursor, int warp, int lane) {
   const PackedWeight& weight = cta.problem.weight;
   const int codes_offset = C::kCodesOffset + warp * kBlockBytes + lane * 16;
   const int groups_offset = cta.schedule.groups_offset + warp * weight.block_group_bytes();
@@ -181,14 +183,16 @@ __device__ inline void consume(const Context& cta, int warp, int lane) {
       output.store_all(sums, factors);
     } else {
       cute::cluster_wait();  // the peers' barriers exist
-      SplitK{schedule.splits, cta.rank}.reduce_and_store(sums, cta.inbox(), cta.barriers.sums_arrived, output, factors, warp, lane);
+      SplitK{schedule.splits, cta.rank}.reduce_and_store(sums, cta.inbox(), cta.barriers.sums_arrived, output, factors,
+                                                         warp, lane);
     }
   }
 }
 
 template <typename C, typename Dequantizer>
 __global__ void __launch_bounds__((C::kMaxWarps + C::kProducerWarps) * 32, 1)
-    kernel(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule, const __grid_constant__ CUtensorMap x) {
+    kernel(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
+           const __grid_constant__ CUtensorMap x) {
 #if defined(CUTE_ARCH_MMA_SM90A_ENABLED)
   uint8_t* const shared = shared_memory();
   release_next_kernel();
@@ -197,8 +201,14 @@ __global__ void __launch_bounds__((C::kMaxWarps + C::kProducerWarps) * 32, 1)
   const int consumers = schedule.tiles.tile_strips;
   const int rank = cute::block_rank_in_cluster(), steps = problem.weight.steps;
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + schedule.barriers_offset);
-  const Context cta{problem, schedule, shared, barriers, int(cute::cluster_id_in_grid().x), rank,
-                    steps * rank / schedule.splits, steps * (rank + 1) / schedule.splits};
+  const Context cta{problem,
+                    schedule,
+                    shared,
+                    barriers,
+                    int(cute::cluster_id_in_grid().x),
+                    rank,
+                    steps * rank / schedule.splits,
+                    steps * (rank + 1) / schedule.splits};
 
   if (threadIdx.x < schedule.stages) {
     barriers.full[threadIdx.x].init(2);
@@ -232,7 +242,8 @@ Schedule make_schedule(const Problem& problem, const Launch& launch) {
   schedule.workers = launch.splits > 1 ? tiles : ceil_div(tiles, ceil_div(tiles, traits.sm_count));
   schedule.box_rows = std::min(problem.m, C::kTokens);  // rows past M keep stale data; their sums are dropped
   schedule.groups_offset = C::kCodesOffset + launch.warps * kBlockBytes;
-  schedule.stage_bytes = ceil_div(schedule.groups_offset + launch.warps * problem.weight.block_group_bytes(), 1024) * 1024;
+  schedule.stage_bytes =
+      ceil_div(schedule.groups_offset + launch.warps * problem.weight.block_group_bytes(), 1024) * 1024;
   const int inbox_bytes = SplitK{launch.splits, 0}.inbox_bytes(launch.warps * C::kOctets);
   const int ring_bytes = traits.shared_budget(launch.residents) - inbox_bytes - int(sizeof(Barriers));
   schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);
@@ -245,16 +256,20 @@ void launch(const Problem& problem, const Launch& launch) {
   using C = Config<T, kTokens, kMaxWarps>;
   const PackedWeight& weight = problem.weight;
   require(device_traits(launch.device).hopper, "the wgmma kernel needs a Hopper GPU and the sm_90a build");
-  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits <= std::min(weight.steps, kMaxSplits) &&
+  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps &&
+              launch.splits <= std::min(weight.steps, kMaxSplits) &&
               (!C::kWide || (launch.warps == C::kMaxWarps && launch.splits == 1)),
           "bad launch of the wgmma kernel");
 
   const Schedule schedule = make_schedule<C>(problem, launch);
-  const CUtensorMap x = make_tensor_map(problem.x, problem.m, problem.k, problem.x_stride, schedule.box_rows, launch.device);
+  const CUtensorMap x =
+      make_tensor_map(problem.x, problem.m, problem.k, problem.x_stride, schedule.box_rows, launch.device);
   const Grid grid = spread_evenly({schedule.workers * launch.splits, (launch.warps + C::kProducerWarps) * 32,
-                  schedule.barriers_offset + int(sizeof(Barriers)), launch.splits}, launch);
+                                   schedule.barriers_offset + int(sizeof(Barriers)), launch.splits},
+                                  launch);
   const auto start = [&](auto* dequantizer) {
-    launch_kernel<kernel<C, std::remove_pointer_t<decltype(dequantizer)>>>(grid, launch.device, launch.stream, problem, schedule, x);
+    launch_kernel<kernel<C, std::remove_pointer_t<decltype(dequantizer)>>>(grid, launch.device, launch.stream, problem,
+                                                                           schedule, x);
   };
   if (weight.zero_type > DType::kInt8) return start(static_cast<FloatZero<T>*>(nullptr));
   if (weight.scale_type != kDTypeOf<T>) return start(static_cast<SplitScale<T>*>(nullptr));

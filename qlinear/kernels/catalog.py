@@ -77,7 +77,7 @@ def _launch_shapes(gpu: Gpu, shape: Shape) -> Iterator[Kernel]:
         can_split = instance.needs_hopper and instance.tokens <= WIDEST_SPLIT_TILE
         for warps in instance.warps:
             for splits in SPLITS if can_split else (1,):
-                for residents in (1, 2) if instance.tokens <= 64 else (1,):
+                for residents in (2, 1) if instance.tokens <= 64 else (1,):  # a tie goes to the first
                     kernel = Kernel(instance, warps, splits, residents)
                     fits = kernel.least_shared_bytes(shape, instance.tokens) <= gpu.shared_bytes
                     if fits and splits <= shape.steps and gpu.clusters[splits - 1] > 0:

@@ -13,24 +13,22 @@ BREAKPOINTS = (2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049, 64
 class Costs(NamedTuple):
     """In microseconds; `evals/tune.py` fits them to an H100. A unit is one strip by one step."""
 
-    dram_per_mb: float = 0.33
-    l2_per_kb: float = 0.01  # into one SM
-    overlap: float = 4.0  # how sharply the slower of two concurrent activities hides the faster
-    stream_start: float = 2.0
-    stream_step: float = 0.2  # one warp's latency per step
-    stream_unit: float = 0.015
-    stream_octet: float = 0.005  # per unit, for every 8 tokens
-    stream_tile: float = 0.3
-    stream_late: float = 0.1  # when the next kernel has no room to prefetch
-    wgmma_start: float = 3.0
-    wgmma_step: float = 0.15  # one warpgroup's latency per step
-    wgmma_unit: float = 0.015
-    wgmma_octet: float = 0.004
-    wgmma_store: float = 0.004  # per strip, for every 8 tokens
-    wgmma_split: float = 0.01  # the same, when the sums cross a cluster
-    wgmma_peer: float = 0.05  # per further CTA of a cluster
-    wgmma_wave: float = 0.3  # when clusters have to queue
-    wgmma_late: float = 0.3
+    dram_per_mb: float = 0.34
+    l2_per_kb: float = 0.003  # into one SM
+    overlap: float = 2.62  # how sharply the slower of two concurrent activities hides the faster
+    cold_start: float = 0.459  # of the weight stream, when the previous kernel left no room to prefetch
+    crowding: float = 0.283  # chance that an SM gets two clusters' CTAs while another has none
+    stream_start: float = 2.45
+    stream_step: float = 0.176  # one warp's latency per step
+    stream_unit: float = 0.0121
+    stream_octet: float = 0.0118  # per unit, for every 8 tokens
+    stream_warp: float = 0.0284  # setting one up, and adding its sums
+    wgmma_start: float = 3.16
+    wgmma_step: float = 0.175  # one warpgroup's latency per step
+    wgmma_unit: float = 0.0292
+    wgmma_octet: float = 0.00415
+    wgmma_split: float = 0.0151  # per strip and 8 tokens, when the sums cross a cluster
+    wgmma_peer: float = 0.0219  # per further CTA of a cluster
 
 
 COSTS = Costs()
@@ -65,26 +63,31 @@ def contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Costs = COSTS) -> float:
     """Microseconds for one call."""
     tokens, octets = kernel.instance.tokens, kernel.instance.tokens // 8
-    rounds = -(-kernel.tiles(shape, m) // gpu.clusters[kernel.splits - 1])  # tiles on the busiest SM
     steps = -(-shape.steps // kernel.splits)
     fitting = gpu.shared_bytes // kernel.least_shared_bytes(shape, m)
     residents = min(kernel.residents, fitting, kernel.register_residents)
+    rounds = -(-kernel.tiles(shape, m) // gpu.clusters[kernel.splits - 1])  # tiles on the busiest SM
+    # Clusters of more than two cannot cover every SM, so the launcher cannot spread them evenly.
+    load = rounds + (costs.crowding if rounds < residents and kernel.splits > 2 else 0)
 
     def concurrent(*times: float) -> float:
         return float(sum(time**costs.overlap for time in times) ** (1 / costs.overlap))
 
     dram = shape.strips * shape.steps * shape.block_bytes / 1e6 * costs.dram_per_mb
-    l2 = rounds * steps * (kernel.strips * shape.block_bytes + min(m, tokens) * STEP * 2) / 1e3 * costs.l2_per_kb
+    l2 = load * steps * (kernel.strips * shape.block_bytes + min(m, tokens) * STEP * 2) / 1e3 * costs.l2_per_kb
     if kernel.instance.family == "stream":
+        waves = -(-rounds // residents)
         work = kernel.strips * (costs.stream_unit + octets * costs.stream_octet)
-        turns = -(-rounds // residents) * -(-steps // kernel.warps)
-        busy = concurrent(rounds * steps * work, turns * (costs.stream_step + 4 * work), l2) + rounds * costs.stream_tile
-        return costs.stream_start + concurrent(dram, busy) + (residents == 1) * costs.stream_late
-
-    # Without a split, one CTA per SM takes its tiles one after another.
-    turns = -(-rounds // residents) if kernel.splits > 1 else rounds
-    work = kernel.strips * concurrent(costs.wgmma_unit, octets * costs.wgmma_octet)
-    busy = steps * concurrent(rounds * work, turns * (costs.wgmma_step + 2 * octets * costs.wgmma_octet), l2 / steps)
-    finish = rounds * kernel.strips * octets * (costs.wgmma_split if kernel.splits > 1 else costs.wgmma_store)
-    cluster = (kernel.splits - 1) * costs.wgmma_peer + (kernel.splits > 1) * (turns - 1) * costs.wgmma_wave
-    return costs.wgmma_start + concurrent(dram, busy) + finish + cluster + (residents == 1) * costs.wgmma_late
+        latency = waves * -(-steps // kernel.warps) * (costs.stream_step + 4 * work)
+        busy = concurrent(load * steps * work, latency, l2)
+        overhead = costs.stream_start + rounds * kernel.warps * costs.stream_warp
+        prefetches = residents > rounds
+    else:
+        waves = -(-rounds // residents) if kernel.splits > 1 else rounds  # unsplit, one CTA takes tile after tile
+        work = kernel.strips * concurrent(costs.wgmma_unit, octets * costs.wgmma_octet)
+        latency = waves * steps * (costs.wgmma_step + 2 * octets * costs.wgmma_octet)
+        busy = concurrent(load * steps * work, latency, l2)
+        exchange = (kernel.splits > 1) * load * kernel.strips * octets * costs.wgmma_split
+        overhead = costs.wgmma_start + exchange + (kernel.splits - 1) * costs.wgmma_peer
+        prefetches = residents > (rounds if kernel.splits > 1 else 1)
+    return overhead + concurrent(dram, busy) + (not prefetches) * costs.cold_start * dram / (dram + busy)

@@ -27,13 +27,25 @@ class KernelsUnavailableError(RuntimeError):
     """This installation cannot run fused kernels on this GPU. The message gives the remedy."""
 
 
+def linear(*arguments: Any) -> Tensor:
+    """The op, with running out of memory given back the exception type that the stable ABI takes from it."""
+    try:
+        return w4a16_linear(*arguments)  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if str(error).startswith("CUDA out of memory"):
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
+
+
 def _on_cpu(
     x: Tensor, codes: Tensor, groups: Tensor, exponents: Tensor, columns: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> Tensor:
     return reference.linear(x, PackedWeight(codes, groups, exponents, columns, Layout(*rest[:-1])), bias)
 
 
-def _fake(x: Tensor, codes: Tensor, groups: Tensor, exponents: Tensor, columns: Any, bias: Any, n: int, *_: Any) -> Tensor:
+def _fake(
+    x: Tensor, codes: Tensor, groups: Tensor, exponents: Tensor, columns: Any, bias: Any, n: int, *_: Any
+) -> Tensor:
     return x.new_empty(*x.shape[:-1], n)
 
 

@@ -10,7 +10,9 @@ Ranges = Sequence[tuple[int, Kernel]]  # (smallest M, kernel), in rising order o
 
 def encode(ranges: Ranges) -> str:
     """The text that csrc/common/plan.cpp reads."""
-    return "\n".join(f"{m} {kernel.instance.name} {kernel.warps} {kernel.splits} {kernel.residents}" for m, kernel in ranges)
+    return "\n".join(
+        f"{m} {kernel.instance.name} {kernel.warps} {kernel.splits} {kernel.residents}" for m, kernel in ranges
+    )
 
 
 def look_up(ranges: Ranges, m: int) -> Kernel:

@@ -92,10 +92,13 @@ def _find_targets(model: nn.Module, patterns: list[str], report: Report) -> list
     targets = []
     for module, names in names_of.items():
         if base := linear_base(module):
+            reason: str | None
             if any(_matches(name, pattern) for name in names for pattern in patterns):
                 reason = "named in skip"
             else:
-                reason = _obstacle(module, base, [model.get_submodule(name.rpartition(".")[0]) for name in names], owners)
+                reason = _obstacle(
+                    module, base, [model.get_submodule(name.rpartition(".")[0]) for name in names], owners
+                )
             if reason:
                 report.skipped |= dict.fromkeys(names, reason)
             else:

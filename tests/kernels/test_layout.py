@@ -46,7 +46,9 @@ def test_every_byte_is_where_the_docs_put_it():
     for channel in range(32):
         for column in range(256):
             lane = 4 * (channel % 16 // 2) + column % 8 // 2
-            byte = 512 * (column % 128 // 64) + 16 * lane + 4 * (column % 64 // 16) + 2 * (column % 2) + column % 16 // 8
+            byte = (
+                512 * (column % 128 // 64) + 16 * lane + 4 * (column % 64 // 16) + 2 * (column % 2) + column % 16 // 8
+            )
             assert codes[column // 128][channel // 16][byte] >> 4 * (channel % 2) & 15 == stored[channel][column]
     record = packed.groups[1, 1, 0]  # columns 128 to 191 of channels 16 to 31
     assert torch.equal(record[:32].view(torch.float16), scales[16:, 2])

@@ -75,7 +75,9 @@ def test_opcheck(device, dtype, options, shape):
 def test_compile_traces_once_and_picks_the_kernel_at_run_time(device, options):
     torch.compiler.reset()
     layer = make_case(512, 1024, device, **options).layer
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
     compiled(torch.randn(512, 1024, device=device, dtype=BF16))
     with torch.compiler.set_stance("fail_on_recompile"):
         for m in (2, 7, 100, 512):
@@ -96,7 +98,10 @@ def test_the_named_kernel_is_the_one_that_runs(m, family):
             layer(x)
             expected.append(layer._kernels_by_name()[layer.kernel_for(x)].instance)
         torch.cuda.synchronize()
-    events = sorted((event for event in profile.events() if "qlinear::" in event.name and "Config" in event.name), key=lambda event: event.time_range.start)
+    events = sorted(
+        (event for event in profile.events() if "qlinear::" in event.name and "Config" in event.name),
+        key=lambda event: event.time_range.start,
+    )
     for event, instance in zip(events, expected, strict=True):
         sizes = ", ".join(str(size) for size in (instance.channels, instance.tokens) if size)
         assert f"{instance.family}::Config<__nv_bfloat16, {sizes}," in event.name
@@ -213,6 +218,15 @@ def test_the_op_checks_what_it_would_index(position, spoil, message):
     arguments[position] = spoil(arguments[position])
     with pytest.raises(RuntimeError, match=message):
         ops.w4a16_linear(*arguments)
+
+
+@gpu
+def test_running_out_of_memory_is_torchs_usual_recoverable_error():
+    case = make_case(4096, 128, "cuda")
+    x = torch.randn(1, 128, device="cuda", dtype=BF16)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        case.layer(x.expand(2**28, 128))
+    case.check(x)
 
 
 def digest_of_repeated_calls():
