@@ -148,13 +148,13 @@ __device__ inline void multiply_tile(float4 (&sums)[C::kOctets], Dequantizer deq
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (batch == 0 && previous >= 0 && lane == 0) cta.barriers.empty[previous].arrive();
+      if (batch == 0 && previous >= 0) cta.barriers.empty[previous].arrive();
     }
     previous = cursor.stage;
   }
   cute::warpgroup_wait<0>();
   fence_sums(sums);
-  if (lane == 0) cta.barriers.empty[previous].arrive();
+  cta.barriers.empty[previous].arrive();
 }
 
 template <typename C, typename Dequantizer>
@@ -212,7 +212,7 @@ __global__ void __launch_bounds__((C::kMaxWarps + C::kProducerWarps) * 32, 1)
 
   if (threadIdx.x < schedule.stages) {
     barriers.full[threadIdx.x].init(2);
-    barriers.empty[threadIdx.x].init(consumers);
+    barriers.empty[threadIdx.x].init(consumers * 32);  // every lane arrives: no slower, and racecheck can follow it
   }
   if (threadIdx.x == 0) {
     barriers.sums_arrived.init(1);

@@ -13,7 +13,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
     ("m", "n", "k", "dtype", "options"),
     [
         (3, 40, 9000, BF16, {}),  # the rings wrap around
-        (2150, 520, 136, BF16, {"group_size": -1}),  # a persistent CTA takes several tiles
+        (1, 34000, 8, BF16, {"group_size": -1}),  # a persistent CTA takes several tiles
         (37, 73, 1061, FP16, {"group_size": 64, "scale_dtype": FP16, "zeros": torch.int8, "bias": FP16}),
         (9, 24, 1056, BF16, {"group_size": 32, "scale_dtype": FP32, "zeros": FP32, "act_order": True, "bias": FP32}),
         (1, 1, 8, BF16, {"scale_dtype": FP16, "bias": BF16}),
