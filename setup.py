@@ -62,17 +62,15 @@ def find_cutlass() -> Path:
 
 
 def generate_instances(hopper: bool) -> list[Path]:
-    """One source file per kernel family and activation type, so that they compile in parallel."""
-    instances = runpy.run_path(str(ROOT / "qlinear" / "kernels" / "instances.py"))["INSTANCES"]
+    """One source file per family and kind of codes, so that they compile in parallel."""
+    listing = runpy.run_path(str(ROOT / "qlinear" / "kernels" / "instances.py"))
     GENERATED.mkdir(parents=True, exist_ok=True)
     sources: dict[Path, str] = {}
-    for instance in instances:
-        if hopper or not instance.needs_hopper:
-            for element in ("bf16", "fp16"):
-                path = GENERATED / f"{instance.family}_{element}.cu"
-                text = sources.get(path, f'#include "common/plan.h"\n#include "{instance.header}"\n\n')
-                arguments = f'"{instance.name}", qlinear::kDTypeOf<qlinear::{element}>, {instance.launcher(element)}'
-                sources[path] = f"{text}static const qlinear::Registration {instance.name}({arguments});\n"
+    for instance in listing["INSTANCES"]:
+        if hopper or instance.streams:
+            path = GENERATED / f"{instance.family}_{instance.codes}.cu"
+            head = f'#include "common/plan.h"\n#include "{listing["HEADERS"][instance.family]}"\n\nusing namespace qlinear;\n'
+            sources[path] = sources.get(path, head) + "".join(f"{instance.registration(out)}\n" for out in instance.outputs)
     for path, text in sources.items():
         if not path.exists() or path.read_text() != text:  # an untouched file is not compiled again
             path.write_text(text)

@@ -11,6 +11,7 @@
 #include "common/device.h"
 #include "common/gather.h"
 #include "common/plan.h"
+#include "common/quantize.h"
 
 namespace qlinear {
 namespace {
@@ -18,14 +19,36 @@ namespace {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using torch::stable::accelerator::DeviceGuard;
+using MaybeTensor = std::optional<Tensor>;
 
-DType dtype_of(ScalarType type) {
+constexpr int64_t kMostTokens = 1 << 30, kMostFeatures = 1 << 24;  // so that offsets within a step fit 32 bits
+
+// Layout in qlinear/kernels/layout.py, field for field.
+struct Layout {
+  int64_t n, k;
+  DType weight_type;
+  bool tiled;
+  int64_t block_rows, group_size;
+  DType scale_type, zero_type;
+  ActivationRule rule;
+
+  explicit Layout(const std::vector<int64_t>& fields) {
+    require(fields.size() == 11, "malformed layout");
+    n = fields[0], k = fields[1], weight_type = DType(fields[2]), tiled = fields[3];
+    block_rows = fields[4], group_size = fields[5], scale_type = DType(fields[6]), zero_type = DType(fields[7]);
+    rule = {DType(fields[8]), Scope(fields[9]), fields[10] != 0};
+    require(block_rows > 0 && block_rows <= INT_MAX && group_size >= 32 && group_size <= INT_MAX &&
+                (group_size & (group_size - 1)) == 0 && is_float(scale_type),
+            "malformed layout");
+  }
+};
+
+DType float_type(ScalarType type) {
   switch (type) {
-    case ScalarType::Char: return DType::kInt8;
     case ScalarType::Half: return DType::kFloat16;
     case ScalarType::BFloat16: return DType::kBFloat16;
     case ScalarType::Float: return DType::kFloat32;
-    default: throw std::runtime_error("qlinear: unsupported dtype");
+    default: throw std::runtime_error("qlinear: expected bfloat16, float16 or float32");
   }
 }
 
@@ -36,48 +59,67 @@ cudaStream_t current_stream(int device) {
 }
 
 // The stable ABI reduces torch's exception to a bare failure. Batch-size searches look for these first words.
-Tensor allocate(const Tensor& like, const std::vector<int64_t>& shape) {
+Tensor allocate(const Tensor& like, const std::vector<int64_t>& shape, ScalarType type) {
   try {
-    return torch::stable::new_empty(like, shape);
+    return torch::stable::new_empty(like, shape, type);
   } catch (const std::runtime_error&) {
-    throw std::runtime_error(
-        "CUDA out of memory. qlinear could not allocate a layer's output; torch logged the details.");
+    throw std::runtime_error("CUDA out of memory. qlinear could not allocate for a layer; torch logged the details.");
   }
 }
 
 // The data of a tensor that a kernel will index blindly.
 template <typename T>
-const T* checked_data(const Tensor& tensor, const char* name, int64_t bytes, int device, int alignment = 16) {
-  STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device, "qlinear: ", name,
-                  " is not on the input's device");
-  STD_TORCH_CHECK(tensor.numel() * int64_t(tensor.element_size()) == bytes, "qlinear: ", name, " should hold ", bytes,
-                  " bytes");
-  const void* data = tensor.const_data_ptr();
-  STD_TORCH_CHECK(tensor.is_contiguous() && reinterpret_cast<uintptr_t>(data) % alignment == 0, "qlinear: ", name,
+const T* checked_data(const MaybeTensor& tensor, const char* name, int64_t bytes, int device, int alignment = 16) {
+  STD_TORCH_CHECK(tensor && tensor->is_cuda() && tensor->get_device_index() == device, "qlinear: ", name, " is not on the input's device");
+  STD_TORCH_CHECK(tensor->numel() * int64_t(tensor->element_size()) == bytes, "qlinear: ", name, " should hold ", bytes, " bytes");
+  const void* data = tensor->const_data_ptr();
+  STD_TORCH_CHECK(tensor->is_contiguous() && reinterpret_cast<uintptr_t>(data) % alignment == 0, "qlinear: ", name,
                   " must be contiguous and aligned to ", alignment, " bytes");
   return static_cast<const T*>(data);
 }
 
-PackedWeight packed_weight(const Tensor& codes, const Tensor& groups, const Tensor& exponents, int n, int packed_k,
-                           int64_t group_size, DType scale_type, DType zero_type, int device) {
-  require(group_size >= 32 && group_size <= INT_MAX && (group_size & (group_size - 1)) == 0, "bad group size");
-  require(scale_type > DType::kInt8, "scales must be floats");
-  PackedWeight weight{};
-  weight.scale_type = scale_type;
-  weight.zero_type = zero_type;
-  weight.strips = ceil_div(n, kStripChannels);
-  weight.steps = ceil_div(packed_k, kStepColumns);
-  weight.groups_per_step = ceil_div<int>(kStepColumns, group_size);
-  weight.span_shift = __builtin_ctz(ceil_div<int>(group_size, kStepColumns));
-  weight.zeros_offset = kStripChannels * size_of(scale_type);
-  weight.group_bytes = weight.zeros_offset + kStripChannels * size_of(zero_type);
-  weight.step_bytes = weight.strips * kBlockBytes;
-  weight.span_bytes = weight.strips * weight.block_group_bytes();
-  const int64_t steps = weight.steps, spans = ceil_div(weight.steps, 1 << weight.span_shift);
+Problem sized_problem(int64_t m, int64_t n, int64_t k, const MaybeTensor& bias, int device) {
+  require(n > 0 && k > 0 && n <= kMostFeatures && k <= kMostFeatures && m <= kMostTokens, "M, N or K is out of range");
+  Problem problem{};
+  problem.m = m;
+  problem.n = n;
+  problem.strips = ceil_div<int>(n, kStripChannels);
+  problem.steps = ceil_div<int>(k, kStepColumns);
+  if (bias) {
+    problem.bias_type = float_type(bias->scalar_type());
+    problem.bias = checked_data<void>(bias, "bias", n * size_of(problem.bias_type), device, size_of(problem.bias_type));
+  }
+  return problem;
+}
+
+TiledWeight tiled_weight(const Problem& problem, const Layout& layout, const Tensor& codes, const Tensor& groups,
+                         const MaybeTensor& exponents, int device) {
+  TiledWeight weight{};
+  weight.scale_type = layout.scale_type;
+  weight.zero_type = layout.zero_type;
+  weight.block_bytes = kStripChannels * kStepColumns / (layout.weight_type == DType::kInt4 ? 2 : 1);
+  weight.groups_per_step = ceil_div<int>(kStepColumns, layout.group_size);
+  weight.span_shift = __builtin_ctz(ceil_div<int>(layout.group_size, kStepColumns));
+  weight.zeros_offset = kStripChannels * size_of(layout.scale_type);
+  weight.group_bytes = weight.zeros_offset + kStripChannels * size_of(layout.zero_type);
+  weight.step_bytes = unsigned(problem.strips) * weight.block_bytes;
+  weight.span_bytes = problem.strips * weight.block_group_bytes();
+  const int64_t steps = problem.steps, spans = ceil_div(problem.steps, 1 << weight.span_shift);
   weight.codes = checked_data<uint8_t>(codes, "codes", steps * weight.step_bytes, device);
   weight.groups = checked_data<uint8_t>(groups, "groups", spans * weight.span_bytes, device);
-  weight.exponents = checked_data<int8_t>(exponents, "exponents", weight.strips * kStripChannels, device);
+  weight.exponents = checked_data<int8_t>(exponents, "channels", problem.strips * kStripChannels, device);
   return weight;
+}
+
+// An 8-bit matrix and its fp32 scales, both contiguous. A scale spans one step, or else all of K.
+Operand plain_operand(const Tensor& values, const Tensor& scales, DType type, int rows, int columns, int64_t block_rows,
+                      bool per_step, int device) {
+  require(block_rows > 0 && columns % 16 == 0, "malformed operand");
+  Operand operand{checked_data<void>(values, "codes", int64_t(rows) * columns, device), type, rows, columns, columns};
+  const int per_block = per_step ? ceil_div(columns, kStepColumns) : 1;
+  const int64_t bytes = ceil_div<int64_t>(rows, block_rows) * per_block * sizeof(float);
+  operand.scales = {checked_data<float>(scales, "scales", bytes, device, sizeof(float)), int(std::min<int64_t>(block_rows, INT_MAX)), per_block, per_block > 1};
+  return operand;
 }
 
 // The distance between rows, if the leading dimensions of x collapse into one and its columns are adjacent.
@@ -94,58 +136,80 @@ std::optional<int64_t> row_stride(const Tensor& x) {
   return stride;
 }
 
-Tensor w4a16_linear(Tensor x, const Tensor& codes, const Tensor& groups, const Tensor& exponents,
-                    const std::optional<Tensor>& columns, const std::optional<Tensor>& bias, int64_t n, int64_t k,
-                    int64_t group_size, ScalarType scale_type, std::optional<ScalarType> zero_type,
-                    const std::string& plan) {
-  constexpr int64_t kMostTokens = 1 << 30, kMostFeatures = 1 << 24;  // so that offsets within a step fit 32 bits
-  require(x.is_cuda() && x.dim() > 0 && x.sizes().back() == k, "the input must be a CUDA tensor of shape [..., K]");
-  require(n > 0 && k > 0 && n <= kMostFeatures && k <= kMostFeatures && x.numel() / k <= kMostTokens,
-          "M, N or K is out of range");
-  const DType x_type = dtype_of(x.scalar_type());
+// x as the kernels can read it: in place if possible, or else as a copy that replaces the tensor.
+Operand readable_input(Tensor& x, const MaybeTensor& columns, int m, int device, cudaStream_t stream) {
+  const int k = x.sizes().back();
+  const std::optional<int64_t> found = row_stride(x);
+  if (!found) x = torch::stable::contiguous(x);
+  const Operand input{x.const_data_ptr(), float_type(x.scalar_type()), m, k, found.value_or(k)};
+  const bool aligned = k % 8 == 0 && input.stride % 8 == 0 && reinterpret_cast<uintptr_t>(input.data) % 16 == 0;
+  if (!columns && aligned && input.stride >= k) return input;
+
+  const int width = round_up<int>(columns ? columns->numel() : k, 8);
+  const int32_t* order = columns ? checked_data<int32_t>(columns, "columns", int64_t(width) * 4, device) : nullptr;
+  Tensor staged = allocate(x, {m, width}, x.scalar_type());
+  auto* const out = static_cast<uint16_t*>(staged.mutable_data_ptr());
+  launch_gather({static_cast<const uint16_t*>(input.data), input.stride, k, order, out, width, m}, device, stream);
+  x = staged;
+  return {out, input.type, m, width, width};
+}
+
+Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTensor& channels, const MaybeTensor& columns,
+              const MaybeTensor& input_range, const MaybeTensor& bias, const std::vector<int64_t>& fields, const std::string& plan) {
+  const Layout layout(fields);
+  require(x.is_cuda() && x.dim() > 0 && layout.k > 0 && x.sizes().back() == layout.k, "the input must be a CUDA tensor of shape [..., K]");
+  const DType x_type = float_type(x.scalar_type());
   require(size_of(x_type) == 2, "the input must be bfloat16 or float16");
   const int device = x.get_device_index();
   const DeviceGuard guard(device);
 
-  Problem problem{};
-  problem.m = x.numel() / k;
-  problem.n = n;
-  problem.k = columns ? columns->numel() : ceil_div<int>(k, 8) * 8;
-  problem.weight = packed_weight(codes, groups, exponents, n, problem.k, group_size, dtype_of(scale_type),
-                                 zero_type ? dtype_of(*zero_type) : DType::kNone, device);
-  if (bias) {
-    problem.bias_type = dtype_of(bias->scalar_type());
-    require(problem.bias_type > DType::kInt8, "the bias must be a float tensor");
-    problem.bias =
-        checked_data<void>(*bias, "bias", n * size_of(problem.bias_type), device, size_of(problem.bias_type));
+  Problem problem = sized_problem(x.numel() / layout.k, layout.n, columns ? columns->numel() : layout.k, bias, device);
+  problem.weight_is_constant = true;
+  if (layout.tiled) {
+    problem.tiled = tiled_weight(problem, layout, codes, groups, channels, device);
+  } else {
+    problem.plain = plain_operand(codes, groups, layout.weight_type, problem.n, round_up<int>(layout.k, 16), layout.block_rows,
+                                  layout.group_size == kStepColumns, device);
+    if (layout.rule.asymmetric) problem.weight_sums = checked_data<float>(channels, "channels", layout.n * sizeof(float), device);
   }
+  // Only Hopper has a kernel for e4m3 activations. Elsewhere they stay 16-bit, and the layer has said so.
+  if (layout.rule.type != DType::kE4m3 || device_traits(device).hopper) problem.rule = layout.rule;
+  if (problem.rule.scope == Scope::kStatic) problem.rule.range = checked_data<float>(input_range, "input_range", 2 * sizeof(float), device);
+
   std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
-  shape.back() = n;
-  Tensor y = allocate(x, shape);
+  shape.back() = layout.n;
+  Tensor y = allocate(x, shape, x.scalar_type());
   if (problem.m == 0) return y;
   problem.y = y.mutable_data_ptr();
 
-  const std::optional<int64_t> stride = row_stride(x);
-  if (!stride) x = torch::stable::contiguous(x);
-  problem.x = x.const_data_ptr();
-  problem.x_stride = stride.value_or(k);
-
   const cudaStream_t stream = current_stream(device);
-  std::optional<Tensor> staged;
-  if (columns || k % 8 != 0 || problem.x_stride % 8 != 0 || problem.x_stride < k ||
-      reinterpret_cast<uintptr_t>(problem.x) % 16 != 0) {
-    require(problem.k % 8 == 0, "columns must hold a multiple of 8 indices");
-    staged = allocate(x, {problem.m, problem.k});
-    const int32_t* order =
-        columns ? checked_data<int32_t>(*columns, "columns", int64_t(problem.k) * 4, device) : nullptr;
-    launch_gather({static_cast<const uint16_t*>(problem.x), problem.x_stride, int(k), order,
-                   static_cast<uint16_t*>(staged->mutable_data_ptr()), problem.k, problem.m},
-                  device, stream);
-    problem.x = staged->const_data_ptr();
-    problem.x_stride = problem.k;
+  const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, device, stream);
+  const Form form = choice.entry.form;
+  require(problem.rule.type != DType::kNone || form == Form::kWide, "this kernel needs a scheme with 8-bit activations");
+  problem.x = readable_input(x, columns, problem.m, device, stream);
+  MaybeTensor scratch;
+  if (problem.rule.type != DType::kNone && form != Form::kRaw) {
+    scratch = allocate(x, {quantize_scratch_bytes(problem.x, problem.rule, form)}, ScalarType::Byte);
+    quantize_activations(problem, form, static_cast<uint8_t*>(scratch->mutable_data_ptr()), device, stream);
   }
+  choice.entry.run(problem, choice.launch);
+  return y;
+}
 
-  run_plan(plan, x_type, problem, device, stream);
+Tensor scaled_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b, const MaybeTensor& bias,
+                 const std::vector<int64_t>& blocks, ScalarType out_type, const std::string& plan) {
+  require(a.is_cuda() && a.dim() == 2 && b.dim() == 2 && blocks.size() == 4, "a and b must be CUDA matrices");
+  const int device = a.get_device_index();
+  const DeviceGuard guard(device);
+  Problem problem = sized_problem(a.size(0), b.size(0), a.size(1), bias, device);
+  Tensor y = allocate(a, {problem.m, problem.n}, out_type);
+  if (problem.m == 0) return y;
+  problem.y = y.mutable_data_ptr();
+  problem.x = plain_operand(a, scale_a, DType::kE4m3, problem.m, a.size(1), blocks[0], blocks[1] == kStepColumns, device);
+  problem.plain = plain_operand(b, scale_b, DType::kE4m3, problem.n, a.size(1), blocks[2], blocks[3] == kStepColumns, device);
+  const Choice choice = look_up(plan, {DType::kE4m3, false, float_type(out_type)}, problem.m, device, current_stream(device));
+  require(choice.entry.form == Form::kBytes, "this kernel cannot take quantized activations");
+  choice.entry.run(problem, choice.launch);
   return y;
 }
 
@@ -160,7 +224,10 @@ std::vector<int64_t> describe_gpu(int64_t device) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(qlinear, CUDA, library) { library.impl("w4a16_linear", TORCH_BOX(&w4a16_linear)); }
+STABLE_TORCH_LIBRARY_IMPL(qlinear, CUDA, library) {
+  library.impl("linear", TORCH_BOX(&linear));
+  library.impl("planned_scaled_mm", TORCH_BOX(&scaled_mm));
+}
 
 STABLE_TORCH_LIBRARY_IMPL(qlinear, CompositeExplicitAutograd, library) {
   library.impl("describe_gpu", TORCH_BOX(&describe_gpu));

@@ -6,6 +6,7 @@ python -m evals.tune check times.json      # how far the present constants are f
 """
 
 import argparse
+import itertools
 import json
 import math
 import statistics
@@ -14,17 +15,19 @@ from typing import NamedTuple
 
 import torch
 
-from evals.timing import cold_copies, microseconds, random_layer
+from qlinear import QuantLinear
+from qlinear.bench.timing import cold_copies, microseconds, random_linear
 from qlinear.kernels.catalog import Gpu, Kernel, Shape
-from qlinear.kernels.heuristic import COSTS, Costs, contenders, estimate
+from qlinear.kernels.heuristic import COSTS, contenders, estimate
+
+Costs = dict[str, float]
 
 # (N, K) from Llama, Qwen, Gemma, Phi, DeepSeek, SmolLM and tensor-parallel shards.
-FITTED_LAYERS = (
-    *((576, 1536), (1536, 576), (512, 3584), (2048, 2048), (2048, 8192), (1024, 4096), (4096, 4096), (6144, 4096)),
-    *((14336, 4096), (4096, 11008), (3584, 18944), (5120, 5120), (10240, 8192), (27648, 5120), (8192, 3584)),
-)
-HELD_OUT_LAYERS = ((896, 4864), (3072, 3072), (4608, 3584), (2560, 9728), (18944, 3584), (7168, 2048), (5376, 21504))
-BATCHES = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1536, 4096)
+FITTED_LAYERS = ((1536, 576), (1024, 4096), (2048, 8192), (4096, 4096), (6144, 4096), (3584, 18944), (27648, 5120))
+HELD_OUT_LAYERS = ((896, 4864), (3072, 3072), (18944, 3584), (5120, 13824))
+SCHEMES = ("w4a16", "w8a16", "w4a8-fp8", "fp8-block", "fp8-channel")  # between them, every kernel family
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 768, 3072)
+WORTH_TIMING = 1.5  # times the best estimate
 LARGEST_SPACED_BATCH = 128  # beyond it, the previous kernel hardly matters
 
 
@@ -35,33 +38,39 @@ class Cell(NamedTuple):
     held_out: bool
 
 
+def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
+    gpu, shape = layers[0]._target()
+    n, k = layers[0].out_features, layers[0].in_features
+    x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
+    layers = layers[: max(2, int(1e11 / (m * n * k)))]  # slow calls do not care about L2
+    modes = (False, True) if m <= LARGEST_SPACED_BATCH else (False,)
+    guesses = {kernel.name: estimate(kernel, gpu, shape, m) for kernel in contenders(gpu, shape, m)}
+    times = {}
+    for name in (name for name, guess in guesses.items() if guess < WORTH_TIMING * min(guesses.values())):
+        for layer in layers:
+            layer.force_kernel(name)
+        times[name] = round(statistics.mean(microseconds(layers, x, spaced) for spaced in modes), 2)
+    return times
+
+
 @torch.no_grad()
-def measure(path: Path) -> None:
+def measure(path: Path, schemes: list[str]) -> None:
     rows = []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for n, k in FITTED_LAYERS + HELD_OUT_LAYERS:
-            layers = cold_copies(random_layer(n, k), most=32)
-            gpu, shape = layers[0]._target()
-            for m in BATCHES:
-                x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
-                used = layers[: max(2, int(1e11 / (m * n * k)))]  # slow calls do not care about L2
-                times = {}
-                guesses = {kernel: estimate(kernel, gpu, shape, m) for kernel in contenders(gpu, shape, m)}
-                for kernel in (kernel for kernel, guess in guesses.items() if guess < 1.6 * min(guesses.values())):
-                    for layer in used:
-                        layer.force_kernel(kernel.name)
-                    modes = (False, True) if m <= LARGEST_SPACED_BATCH else (False,)
-                    times[kernel.name] = round(statistics.mean(microseconds(used, x, spaced) for spaced in modes), 2)
-                rows.append({"n": n, "k": k, "shape": shape, "m": m, "times": times})
-            path.write_text(json.dumps({"gpu": gpu, "rows": rows}))
+    for scheme, (n, k) in itertools.product(schemes, FITTED_LAYERS + HELD_OUT_LAYERS):
+        layers = cold_copies(QuantLinear.from_float(random_linear(n, k), scheme), most=24)
+        gpu, shape = layers[0]._target()
+        rows += [{"scheme": scheme, "n": n, "k": k, "shape": shape, "m": m, "times": time_kernels(layers, m)} for m in BATCHES]
+        path.write_text(json.dumps({"gpu": gpu, "rows": rows}))
 
 
 def read(path: Path) -> tuple[Gpu, list[Cell]]:
+    def frozen(fields: list[object]) -> list[object]:
+        return [tuple(field) if isinstance(field, list) else field for field in fields]
+
     data = json.loads(path.read_text())
-    *traits, clusters = data["gpu"]
-    gpu, cells = Gpu._make([*traits, tuple(clusters)]), []
+    gpu, cells = Gpu._make(frozen(data["gpu"])), []
     for row in data["rows"]:
-        shape = Shape(*row["shape"])
+        shape = Shape._make(frozen(row["shape"]))
         kernels = contenders(gpu, shape, row["m"])
         times = {kernel: row["times"][kernel.name] for kernel in kernels if kernel.name in row["times"]}
         cells.append(Cell(shape, row["m"], times, (row["n"], row["k"]) in HELD_OUT_LAYERS))
@@ -83,11 +92,11 @@ def fit(gpu: Gpu, cells: list[Cell]) -> Costs:
         return [0.2 * shared, *(w / norm * (error - shared) for w, error in zip(weights, errors, strict=True))]
 
     def residuals(logs: list[float]) -> list[float]:
-        costs = Costs(*map(math.exp, logs))
+        costs = dict(zip(COSTS, map(math.exp, logs), strict=True))
         return [residual for cell in cells if not cell.held_out for residual in cell_residuals(cell, costs)]
 
-    logs = least_squares(residuals, [math.log(value) for value in COSTS], bounds=(-9, 2.5), ftol=1e-4).x
-    return Costs(*(float(f"{math.exp(value):.3g}") for value in logs))
+    logs = least_squares(residuals, [math.log(value) for value in COSTS.values()], bounds=(-9, 2.5), ftol=1e-4).x
+    return {name: float(f"{math.exp(value):.3g}") for name, value in zip(COSTS, logs, strict=True)}
 
 
 def check(gpu: Gpu, cells: list[Cell], costs: Costs) -> None:
@@ -105,9 +114,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=("measure", "fit", "check"))
     parser.add_argument("times", type=Path)
+    parser.add_argument("--schemes", nargs="+", default=SCHEMES, help="to measure")
     args = parser.parse_args()
     if args.action == "measure":
-        measure(args.times)
+        measure(args.times, args.schemes)
     gpu, cells = read(args.times)
     costs = fit(gpu, cells) if args.action == "fit" else COSTS
     print(costs)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from qlinear.kernels import ops, plan, reference
-from qlinear.kernels.catalog import Gpu, Kernel, Shape, usable_kernels
+from qlinear.kernels.catalog import Gpu, Kernel, Shape, shape_of, usable_kernels
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.layout import PackedWeight, describe_header, pack, unpack
+from qlinear.quantize.activations import StaticRange, checked_range
 from qlinear.quantize.linears import float_weight
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme, load_scheme
@@ -31,21 +32,22 @@ class QuantLinear(nn.Module):
     # All integer tensors, so that casting the module cannot touch codes or scales.
     codes: Tensor
     groups: Tensor
-    exponents: Tensor
+    channels: Tensor | None
     columns: Tensor | None
+    input_range: Tensor | None
     header: Tensor
     bias: nn.Parameter | None
     _planned_device: torch.device | None
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, scheme: Scheme, float_dtype: torch.dtype) -> None:
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, scheme: Scheme, static: StaticRange | None, float_dtype: torch.dtype) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.values.shape
         self.scheme = scheme
-        packed = pack(weight)
+        packed = pack(weight, scheme, static)
         device = packed.codes.device
         self._layout = packed.layout
         self._float_dtype = float_dtype
-        for name in ("codes", "groups", "exponents", "columns"):
+        for name in ("codes", "groups", "channels", "columns", "input_range"):
             self.register_buffer(name, getattr(packed, name))
         self.register_buffer("header", torch.tensor(packed.header(), dtype=torch.int32, device=device))
         self.register_parameter("bias", None if bias is None else self._checked_bias(bias, device))
@@ -54,14 +56,19 @@ class QuantLinear(nn.Module):
         self._prepare()
 
     @classmethod
-    def from_float(cls, linear: nn.Module, scheme: str | Scheme = "w4a16", **options: Any) -> "QuantLinear":
-        """Quantizes an nn.Linear or a transformers Conv1D, which is left as it was.
-
-        `options`, such as `group_size` (-1: per channel), override the preset's.
-        """
+    def from_float(
+        cls,
+        linear: nn.Module,
+        scheme: str | Scheme = "w4a16",
+        *,
+        input_scale: Tensor | float | None = None,
+        input_zero: Tensor | int | None = None,
+        **options: Any,
+    ) -> "QuantLinear":
+        """Quantizes an nn.Linear or a transformers Conv1D, which is left as it was. Keywords are `from_quantized`'s."""
         scheme = load_scheme(scheme, **options)
-        weight = float_weight(linear)
-        layer = cls(quantize_weight(weight, scheme), linear.bias, scheme, weight.dtype)  # type: ignore[arg-type]
+        static, weight = checked_range(input_scale, input_zero, scheme), float_weight(linear)
+        layer = cls(quantize_weight(weight, scheme), linear.bias, scheme, static, weight.dtype)  # type: ignore[arg-type]
         return layer.train(linear.training)
 
     @classmethod
@@ -74,22 +81,26 @@ class QuantLinear(nn.Module):
         scheme: str | Scheme = "w4a16",
         *,
         g_idx: Tensor | None = None,
+        input_scale: Tensor | float | None = None,
+        input_zero: Tensor | int | None = None,
         **options: Any,
     ) -> "QuantLinear":
         """Packs the weight (values - zeros) * scales, on the device of `values`.
 
         Args:
-            values: int8 [N, K], one signed code per element.
-            scales: [N, groups], of any float type and either sign. They are kept as they are.
+            values: [N, K], one signed code per element: int8, or float8_e4m3fn for the fp8 schemes.
+            scales: [N, groups] or [row blocks, groups], of any float type and either sign. They are never rounded.
             zeros: signed integers or floats, shaped like `scales`.
             bias: [N], of any float type.
             scheme: a preset's name.
             g_idx: [K], the group of each column, for act-order checkpoints.
+            input_scale: one static scale for 8-bit activations. Without it, scales are dynamic.
+            input_zero: the static zero point of int8 activations.
             options: such as `group_size` (-1: per channel); they override the preset's.
         """
         scheme = load_scheme(scheme, **options)
         weight = checked_weight(values, scales, zeros, g_idx, scheme)
-        return cls(weight, bias, scheme, weight.scales.dtype)
+        return cls(weight, bias, scheme, checked_range(input_scale, input_zero, scheme), weight.scales.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.dtype not in INPUT_DTYPES:
@@ -147,7 +158,7 @@ class QuantLinear(nn.Module):
                 return reference.linear(x, self._packed(), bias)
             if x.device != self._planned_device:  # no kernels here, or a hook moved the buffers behind our back
                 self._make_plan()
-        return ops.linear(x, codes, self.groups, self.exponents, self.columns, bias, *self._layout, self._plan)
+        return ops.call(ops.linear, x, codes, self.groups, self.channels, self.columns, self.input_range, bias, self._layout, self._plan)
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
     def _report_reference(self) -> None:
@@ -160,7 +171,7 @@ class QuantLinear(nn.Module):
             )
 
     def _packed(self) -> PackedWeight:
-        return PackedWeight(self.codes, self.groups, self.exponents, self.columns, self._layout)
+        return PackedWeight(self.codes, self.groups, self.channels, self.columns, self.input_range, self._layout)
 
     def _checked_bias(self, bias: Tensor, device: torch.device) -> nn.Parameter:
         bias = real_tensor(bias, "bias")
@@ -171,10 +182,8 @@ class QuantLinear(nn.Module):
         return nn.Parameter(stored_floats(bias, "bias values").to(device, copy=True).contiguous(), requires_grad=False)
 
     def _target(self) -> tuple[Gpu, Shape]:
-        steps, strips, code_bytes = self.codes.shape
-        return ops.describe_gpu(self.codes.device.index), Shape(
-            strips, steps, code_bytes + self.groups.shape[2:].numel()
-        )
+        gpu = ops.describe_gpu(self.codes.device.index)
+        return gpu, shape_of(self._layout, self.in_features if self.columns is None else len(self.columns), gpu)
 
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}
@@ -189,6 +198,8 @@ class QuantLinear(nn.Module):
     def _make_plan(self) -> None:
         self._plan = plan.encode(self._ranges())
         self._planned_device = self.codes.device
+        if notice := plan.notice(self._target()[0], self._layout):
+            warnings.warn(notice, stacklevel=1)
         # The kernels fetch weights before the previous kernel has finished, so that one must not be writing them.
         with torch.cuda.device(self.codes.device):
             if not torch.cuda.is_current_stream_capturing():
@@ -225,7 +236,10 @@ class QuantLinear(nn.Module):
 
 
 class _FrozenWeight(torch.autograd.Function):
-    """Passes gradients to the input and the bias. Kept off the op, where it would slow down every call."""
+    """Passes gradients to the bias, and to the input straight through its quantization.
+
+    Kept off the op, where it would slow down every call.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: QuantLinear) -> Tensor:

@@ -1,4 +1,4 @@
-"""Schemes: how weights are quantized. Presets are the files of quant_configs/."""
+"""Schemes: how weights and activations are quantized. Presets are the files of quant_configs/."""
 
 import dataclasses
 import functools
@@ -11,39 +11,60 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-PER_CHANNEL = -1
-CODE_RANGES = {"int4": (-8, 7)}
+ALL = -1  # as a group size or a block height: one scale spans the whole dimension
+CODE_RANGES = {"int4": (-8, 7), "int8": (-128, 127), "e4m3": (-448, 448)}
+OPTIONS = ("group_size", "block_rows", "symmetric", "symmetric_activations")
 
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
     name: str
-    weights: str
-    group_size: int  # columns that share a scale, or PER_CHANNEL
+    weights: str  # a key of CODE_RANGES
+    group_size: int  # columns that share a scale, or ALL
     symmetric: bool  # whether quantizing a float weight leaves out zero points
+    block_rows: int = 1  # rows that share a scale, or ALL
+    activations: str | None = None  # "int8" or "e4m3"; None leaves them 16-bit
+    activation_scope: str = "token"  # what shares a dynamic scale: "token", "group" (128 columns of one) or "tensor"
+    symmetric_activations: bool = True  # whether dynamic quantization leaves out zero points
 
     def __post_init__(self) -> None:
-        if self.weights not in CODE_RANGES:
-            raise ValueError(f"weights must be one of {', '.join(CODE_RANGES)}, not {self.weights!r}")
-        if type(self.symmetric) is not bool:
-            raise TypeError(f"symmetric must be True or False, not {self.symmetric!r}")
-        if type(self.group_size) is not int:
-            raise TypeError(f"group_size must be an int, not {self.group_size!r}")
-        if self.group_size != PER_CHANNEL and (self.group_size < 32 or self.group_size.bit_count() != 1):
+        for option in OPTIONS:
+            kind = bool if option.startswith("symmetric") else int
+            if type(getattr(self, option)) is not kind:
+                raise TypeError(f"{option} must be {'a bool' if kind is bool else 'an int'}, not {getattr(self, option)!r}")
+        if self.group_size != ALL and (self.group_size < 32 or self.group_size.bit_count() != 1):
             raise ValueError(
                 f"group_size must be 32, 64, 128, a larger power of two, or -1 (per channel), not {self.group_size}"
             )
+        if self.block_rows != ALL and self.block_rows < 1:
+            raise ValueError(f"block_rows must be positive, or -1 (all rows), not {self.block_rows}")
+        if self.is_w8a8 and self.group_size not in (128, ALL):
+            raise ValueError(f"{self.name} takes a group_size of 128 or -1 (per channel), not {self.group_size}")
+        if self.is_w8a8 and not self.symmetric:
+            raise ValueError(f"{self.name} has no weight zero points; w8a16 and the w4 schemes do")
+        if not self.is_w8a8 and self.block_rows != 1:
+            raise ValueError(f"{self.name} has a scale for every row, so block_rows must be 1")
+        if not self.symmetric_activations and self.activations != "int8":
+            raise ValueError(f"only int8 activations can have zero points, and {self.name} has none")
 
     @property
     def code_range(self) -> tuple[int, int]:
         return CODE_RANGES[self.weights]
 
+    @property
+    def is_w8a8(self) -> bool:
+        return self.weights != "int4" and self.activations is not None
+
     def __str__(self) -> str:
-        return f"{self.name}, " + ("per channel" if self.group_size == PER_CHANNEL else f"groups of {self.group_size}")
+        if self.block_rows == 1:
+            return f"{self.name}, " + ("per channel" if self.group_size == ALL else f"groups of {self.group_size}")
+        if self.block_rows == self.group_size == ALL:
+            return f"{self.name}, one scale"
+        return f"{self.name}, blocks of {self.block_rows} x {self.group_size}"
 
 
 @functools.cache
-def _presets() -> dict[str, Scheme]:
+def presets() -> dict[str, Scheme]:
     package = Path(__file__).parent
     installed = package / "quant_configs"
     folder = installed if installed.is_dir() else package.parent / "quant_configs"
@@ -53,12 +74,11 @@ def _presets() -> dict[str, Scheme]:
 def load_scheme(scheme: str | Scheme, **overrides: Any) -> Scheme:
     """The named preset with `overrides` applied. An override of None keeps the preset's value."""
     if isinstance(scheme, str):
-        if scheme not in _presets():
-            raise ValueError(f"unknown scheme {scheme!r}; the presets are {', '.join(sorted(_presets()))}")
-        scheme = _presets()[scheme]
+        if scheme not in presets():
+            raise ValueError(f"unknown scheme {scheme!r}; the presets are {', '.join(sorted(presets()))}")
+        scheme = presets()[scheme]
     elif not isinstance(scheme, Scheme):
         raise TypeError(f"scheme must be a preset's name, such as 'w4a16', not {type(scheme).__name__}")
-    options = ("group_size", "symmetric")
-    if unknown := [key for key in overrides if key not in options]:
-        raise TypeError(f"unknown option {unknown[0]!r}; a scheme's options are {', '.join(options)}")
+    if unknown := [key for key in overrides if key not in OPTIONS]:
+        raise TypeError(f"unknown option {unknown[0]!r}; a scheme's options are {', '.join(OPTIONS)}")
     return dataclasses.replace(scheme, **{key: value for key, value in overrides.items() if value is not None})

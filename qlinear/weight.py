@@ -6,33 +6,40 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qlinear.scheme import PER_CHANNEL, Scheme
+from qlinear.scheme import ALL, Scheme
 
+E4M3 = torch.float8_e4m3fn
 STORED_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """W[n, k] = (values[n, k] - zeros[n, g]) * scales[n, g], where g is g_idx[k] or else k // group_size."""
+    """W[n, k] = (values[n, k] - zeros[b, g]) * scales[b, g].
 
-    values: Tensor  # int8 [N, K]
-    scales: Tensor  # one of STORED_FLOATS, [N, groups]
-    zeros: Tensor | None  # int8 or one of STORED_FLOATS, [N, groups]
+    b is n // block_rows, and g is g_idx[k] or else k // group_size.
+    """
+
+    values: Tensor  # int8 or E4M3, [N, K]
+    scales: Tensor  # one of STORED_FLOATS, [blocks, groups]
+    zeros: Tensor | None  # int8 or one of STORED_FLOATS, shaped like scales
     g_idx: Tensor | None  # int64 [K]
     group_size: int
+    block_rows: int = 1
 
     def dequantize(self) -> Tensor:
         weight = self.values.float()
         if self.zeros is not None:
-            weight -= self._per_column(self.zeros)
-        return weight.mul_(self._per_column(self.scales))
+            weight -= self._spread(self.zeros)
+        return weight.mul_(self._spread(self.scales))
 
-    def _per_column(self, per_group: Tensor) -> Tensor:
+    def _spread(self, per_block: Tensor) -> Tensor:
+        """Broadcastable to [N, K]."""
+        (n, k), spread = self.values.shape, per_block.float()
+        if self.block_rows > 1 and len(spread) > 1:
+            spread = spread.repeat_interleave(self.block_rows, dim=0)[:n]
         if self.g_idx is not None:
-            return per_group.float()[:, self.g_idx]
-        if per_group.shape[1] == 1:
-            return per_group.float()
-        return per_group.float().repeat_interleave(self.group_size, dim=1)[:, : self.values.shape[1]]
+            return spread[:, self.g_idx]
+        return spread if spread.shape[1] == 1 else spread.repeat_interleave(self.group_size, dim=1)[:, :k]
 
 
 def checked_weight(
@@ -45,27 +52,37 @@ def checked_weight(
     if not scales.is_floating_point():
         raise TypeError(f"scales must be a float tensor, not {scales.dtype}")
     scales = stored_floats(scales, "scales")
-    group_size = k if scheme.group_size == PER_CHANNEL else scheme.group_size
-
+    if scheme.is_w8a8 and (zeros is not None or g_idx is not None):
+        raise ValueError(f"{scheme.name} takes neither zeros nor g_idx; w8a16 and the w4 schemes do")
     if zeros is not None:
-        zeros = _checked_zeros(real_tensor(zeros, "zeros").to(values.device), scales)
+        zeros = _checked_zeros(real_tensor(zeros, "zeros").to(values.device), scales, scheme)
     elif not scheme.symmetric:
         raise ValueError(f"{scheme.name} needs zeros; for weights without zero points, use a symmetric scheme")
 
+    group_size = k if scheme.group_size == ALL else scheme.group_size
+    block_rows = n if scheme.block_rows == ALL else scheme.block_rows
     # Shards of an act-order layer keep all the groups but only some columns, so there the scales set the count.
     groups = scales.shape[1] if g_idx is not None and scales.ndim == 2 else -(-k // group_size)
-    if scales.shape == (1, 1) and groups == 1:
-        scales, zeros = scales.expand(n, 1), None if zeros is None else zeros.expand(n, 1)
-    if scales.shape != (n, groups):
+    if scales.numel() == groups == 1 and scales.ndim <= 2:  # one scale for the tensor
+        shape = (-(-n // block_rows), 1)
+        scales, zeros = scales.reshape(1, 1).expand(shape), None if zeros is None else zeros.reshape(1, 1).expand(shape)
+    if scales.shape == (n, groups):  # such as merged layers, which each had one scale
+        block_rows = 1
+    if scales.shape != (-(-n // block_rows), groups):
         raise ValueError(
-            f"scales must be [N, groups] = [{n}, {groups}] for values of [{n}, {k}] in {scheme}, but are "
+            f"scales must be [{-(-n // block_rows)}, {groups}] for values of [{n}, {k}] in {scheme}, but are "
             f"{list(scales.shape)}. Transpose them if they are [groups, N], or pass their group_size (-1: per channel)"
         )
     if g_idx is not None:
         g_idx = _checked_g_idx(real_tensor(g_idx, "g_idx").to(values.device), k, groups)
         if groups == -(-k // group_size) and torch.equal(g_idx, torch.arange(k, device=g_idx.device) // group_size):
             g_idx = None
-    return QuantizedWeight(values, scales, zeros, g_idx, group_size)
+    return QuantizedWeight(values, scales, zeros, g_idx, group_size, block_rows)
+
+
+def require_e4m3(tensor: Tensor, name: str) -> None:
+    if tensor.dtype != E4M3:
+        raise TypeError(f"{name} must be {E4M3}; {tensor.dtype} is not supported")
 
 
 def real_tensor(tensor: Tensor, name: str) -> Tensor:
@@ -92,29 +109,37 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
     low, high = scheme.code_range
     remedy = (
         f"QuantLinear.from_quantized takes one signed code in {low}..{high} per int8 element, as [N, K], and packs "
-        "them itself. Unpack packed nibbles first, and subtract 8 from unsigned codes and their zero points"
+        f"them itself. Unpack packed codes first, and subtract {-low} from unsigned ones and their zero points"
     )
-    if values.is_floating_point():
-        raise TypeError(f"values must be int8 codes, not {values.dtype}; QuantLinear.from_float takes float weights")
-    if values.dtype != torch.int8:
+    if values.is_floating_point() and values.element_size() > 1:
+        raise TypeError(f"values must be {scheme.weights} codes, not {values.dtype}; QuantLinear.from_float takes floats")
+    if scheme.weights == "e4m3":
+        require_e4m3(values, f"values for {scheme.name}")
+    elif values.is_floating_point():
+        raise TypeError(f"{scheme.name} takes int8 values, not {values.dtype}; choose one of the fp8 schemes")
+    elif values.dtype != torch.int8:
         raise TypeError(f"values are {values.dtype}, as packed or unsigned codes would be. {remedy}")
     if values.ndim != 2 or values.numel() == 0:
         raise ValueError(f"values must be a non-empty [N, K] matrix, not {list(values.shape)}")
-    least, most = int(values.min()), int(values.max())
-    if least < low or most > high:
-        raise ValueError(f"values span {least}..{most}, as packed or unsigned codes would. {remedy}")
+    if values.dtype == E4M3:
+        if (values.view(torch.uint8) & 0x7F).max() == 0x7F:
+            raise ValueError("NaN in values")
+    elif int(values.min()) < low or int(values.max()) > high:
+        raise ValueError(f"values span {int(values.min())}..{int(values.max())}, as packed or unsigned codes would. {remedy}")
     return values
 
 
-def _checked_zeros(zeros: Tensor, scales: Tensor) -> Tensor:
+def _checked_zeros(zeros: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
     if zeros.shape != scales.shape:
         raise ValueError(
             f"zeros must be unpacked and shaped like scales, {list(scales.shape)}, not {list(zeros.shape)}"
         )
     if zeros.is_floating_point():
+        if scheme.weights != "int4" or scheme.activations is not None:
+            raise TypeError(f"{scheme.name} takes integer zeros, not {zeros.dtype}; only w4a16 takes float ones")
         return stored_floats(zeros, "zeros")
     if not zeros.dtype.is_signed or zeros.is_complex():
-        raise TypeError(f"zeros must be signed like the values, not {zeros.dtype}; subtract 8 from unsigned ones")
+        raise TypeError(f"zeros must be signed like the values, not {zeros.dtype}; subtract {-scheme.code_range[0]} from unsigned ones")
     if int(zeros.min()) < -128 or int(zeros.max()) > 127:
         raise ValueError("integer zeros must be unpacked and lie in -128..127")
     return zeros.to(torch.int8)

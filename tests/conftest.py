@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from helpers import SCHEMES
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -26,3 +28,15 @@ def device(request):
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=SCHEMES)
+def scheme(request):
+    return request.param
+
+
+@pytest.fixture(params=[*SCHEMES, "w4a16 act-order", "w4a8-int8 act-order"])
+def variant(request):
+    """Keywords of make_case, for each different chain of kernels."""
+    scheme, _, act_order = request.param.partition(" ")
+    return {"scheme": scheme} | ({"act_order": True, "group_size": 64} if act_order else {})

@@ -1,10 +1,67 @@
 """Random layers, and a float64 oracle that shares no code with the package."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from qlinear import QuantLinear
+from qlinear.kernels import ops
+
+E4M3 = torch.float8_e4m3fn
+# (weights, rows and columns that share a scale, activations and what shares their scale), as the design has them.
+SCHEMES = {
+    "w4a16": ("int4", 1, 128, None, None),
+    "w8a16": ("int8", 1, 128, None, None),
+    "w4a8-fp8": ("int4", 1, 128, "e4m3", "token"),
+    "w4a8-int8": ("int4", 1, 128, "int8", "token"),
+    "fp8-block": ("e4m3", 128, 128, "e4m3", "group"),
+    "fp8-channel": ("e4m3", 1, -1, "e4m3", "token"),
+    "fp8-tensor": ("e4m3", -1, -1, "e4m3", "tensor"),
+    "w8a8-int8": ("int8", 1, -1, "int8", "token"),
+}
+A8_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme[3]]
+
+
+def runs_weight_only(scheme, device):
+    return SCHEMES[scheme][3] == "e4m3" and str(device) != "cpu" and not ops.describe_gpu(0).hopper
+
+
+def fake_quantize(x, kind, scope, input_scale=None, input_zero=0, symmetric_activations=True):
+    """What x is worth once quantized, in float64. The codes come from float32 arithmetic, as the design says."""
+
+    def run(part):
+        levels = torch.tensor(448.0 if kind == "e4m3" else 127.0 if symmetric_activations else 255.0).to(x.device)
+        zero = input_zero
+        if input_scale is not None:
+            scale = torch.tensor([input_scale], device=x.device)
+        elif symmetric_activations:
+            scale = (part.abs().max() if scope == "tensor" else part.abs().amax(-1, keepdim=True)) / levels
+        else:
+            least, most = part.amin(-1, keepdim=True).clamp(max=0), part.amax(-1, keepdim=True).clamp(min=0)
+            scale = (most - least) / levels
+            zero = (-least / scale).nan_to_num().round() - 128
+        scaled = torch.where(scale == 0, 0, part / scale)
+        codes = scaled.clamp(-448, 448).to(E4M3) if kind == "e4m3" else (scaled + zero).round().clamp(-128, 127)
+        return (codes.double() - zero) * scale.double()
+
+    if x.numel() == 0:
+        return x.double()
+    return torch.cat([run(part) for part in x.float().split(128 if scope == "group" else x.shape[-1], -1)], -1)
+
+
+def check_product(y, left, right, bias, label="", unit=None):
+    """Every element of y is within what rounding the weights and the output to y's dtype explains."""
+    exact = left @ right.T + bias
+    assert y.shape == exact.shape
+    # A rounded weight is off by at most `unit`, and by 0.43 of that as a standard deviation.
+    # So 3 units of the terms' norm is a true bound up to K = 9, and seven deviations beyond.
+    info = torch.finfo(y.dtype)
+    unit = unit or max(info.eps / 2, 2**-19)
+    terms = (left.square() @ right.square().T).sqrt()
+    excess = (y.double() - exact).abs() / (unit * (exact.abs() + 3 * terms) + info.tiny * info.eps)
+    wrong = ~(excess <= 1)
+    assert not wrong.any(), f"{label}: {wrong.sum()} wrong of {list(y.shape)}, {excess.max():.3g} times the bound"
 
 
 @dataclass
@@ -12,50 +69,65 @@ class Case:
     layer: QuantLinear
     weight: torch.Tensor  # float64 [N, K]
     bias: torch.Tensor  # float64 [N]
+    seen: Callable  # from x to the float64 activations that the scheme multiplies
 
     def exact(self, x):
-        return x.double() @ self.weight.T + self.bias
+        return self.seen(x) @ self.weight.T + self.bias
 
     def check(self, x, y=None, label=""):
-        """Every element is within what rounding the weights and the output to x's dtype explains."""
         y = self.layer(x) if y is None else y
-        assert (y.shape, y.dtype) == ((*x.shape[:-1], len(self.weight)), x.dtype)
-        exact = self.exact(x)
-        # A rounded weight is off by at most `unit`, and by 0.43 of that as a standard deviation.
-        # So 3 units of the terms' norm is a true bound up to K = 9, and seven deviations beyond.
-        unit = max(torch.finfo(x.dtype).eps / 2, 2**-19)
-        terms = (x.double().square() @ self.weight.square().T).sqrt()
-        bound = unit * (exact.abs() + 3 * terms) + torch.finfo(x.dtype).tiny * torch.finfo(x.dtype).eps
-        wrong = ~((y.double() - exact).abs() <= bound)
-        assert not wrong.any(), f"{label}: {wrong.sum()} wrong of {list(y.shape)}, first at {wrong.nonzero()[0]}"
+        assert y.dtype == x.dtype
+        check_product(y, self.seen(x), self.weight, self.bias, label)
 
 
 def make_case(
-    n, k, device, group_size=128, scale_dtype=torch.bfloat16, zeros=None, act_order=False, bias=None, scales=None
-):
+    n, k, device, group_size=None, scale_dtype=torch.bfloat16, zeros=None, act_order=False, bias=None, scales=None,
+    scheme="w4a16", **activation_options,
+):  # fmt: skip
     """`zeros` and `bias` are dtypes, or None for none. `scales(shape)` replaces the random, signed scales."""
-    size = k if group_size == -1 else group_size
-    shape = (n, -(-k // size))
-    values = torch.randint(-8, 8, (n, k), dtype=torch.int8, device=device)
+    weights, rows, columns, activations, scope = SCHEMES[scheme]
+    columns = columns if group_size is None else group_size
+    rows, columns = n if rows == -1 else rows, k if columns == -1 else columns
+    shape, limit = (-(-n // rows), -(-k // columns)), 8 if weights == "int4" else 128
+    if weights == "e4m3":
+        values = (torch.randn(n, k, device=device) * 74).clamp(-448, 448).to(E4M3)
+    else:
+        values = torch.randint(-limit, limit, (n, k), dtype=torch.int8, device=device)
     signs = torch.randint(0, 2, shape, device=device) * 2 - 1
-    magnitudes = (torch.rand(shape, device=device) + 0.25) / 64 if scales is None else scales(shape).to(device)
-    stored_scales = (magnitudes * signs).to(scale_dtype)
+    magnitudes = torch.rand(shape, device=device) / 64 + 1 / 256 if scales is None else scales(shape).to(device)
+    stored_scales = (magnitudes * signs * (8 / limit)).to(scale_dtype)
     if zeros is not None:
-        zeros = (torch.rand(shape, device=device) * 16 - 8).to(zeros)
+        zeros = ((torch.rand(shape, device=device) * 2 - 1) * limit).to(zeros)
     if bias is not None:
         bias = torch.randn(n, device=device).to(bias)
-    g_idx = (torch.randperm(k, device=device) if act_order else torch.arange(k, device=device)) // size
-    layer = QuantLinear.from_quantized(
-        values, stored_scales, zeros, bias, group_size=group_size, g_idx=g_idx if act_order else None
-    )
-    weight = (values.double() - (0 if zeros is None else zeros.double()[:, g_idx])) * stored_scales.double()[:, g_idx]
-    return Case(layer, weight, weight.new_zeros(n) if bias is None else bias.double())
+    g_idx = (torch.randperm(k, device=device) if act_order else torch.arange(k, device=device)) // columns
+    options = {"group_size": group_size, "g_idx": g_idx if act_order else None} | activation_options
+    layer = QuantLinear.from_quantized(values, stored_scales, zeros, bias, scheme, **options)
+
+    weight = values.double() - (0 if zeros is None else zeros.double()[:, g_idx])
+    weight *= stored_scales.double()[torch.arange(n, device=device) // rows][:, g_idx]
+
+    def seen(x):
+        if activations is None or runs_weight_only(scheme, device):
+            return x.double()
+        return fake_quantize(x, activations, scope, **activation_options)
+
+    return Case(layer, weight, weight.new_zeros(n) if bias is None else bias.double(), seen)
 
 
-def constant_layer(n, k, code, scales, device, **options):
-    """Every code is `code`, and every row has the same `scales`."""
-    values = torch.full((n, k), code, dtype=torch.int8, device=device)
-    return QuantLinear.from_quantized(values, scales.to(device).expand(n, -1), **options)
+def activations(*shape, device, dtype):
+    """Random x whose largest element is in its last row, so that every batch that ends there shares a per-tensor scale."""
+    x = torch.randn(*shape, device=device, dtype=dtype).clamp_(-5, 5)
+    x.view(-1)[-1:] = 5.5
+    return x
+
+
+def constant_layer(n, k, code, scales, device, scheme="w4a16", **options):
+    """Every code is `code`, and every row has the same `scales`: one, or one for each 128 columns."""
+    values = torch.full((n, k), code, device=device).to(E4M3 if SCHEMES[scheme][0] == "e4m3" else torch.int8)
+    rows = {1: n, -1: 1, 128: -(-n // 128)}[SCHEMES[scheme][1]]
+    group_size = -1 if len(scales) == 1 else 128
+    return QuantLinear.from_quantized(values, scales.to(device).expand(rows, -1), scheme=scheme, group_size=group_size, **options)
 
 
 def every_kernel(layer):
@@ -69,6 +141,14 @@ def every_instance(layer):
     for name, kernel in layer._kernels_by_name().items():
         by_instance.setdefault(kernel.instance, []).append(name)
     yield from _forcing(layer, dict.fromkeys(name for names in by_instance.values() for name in (names[0], names[-1])))
+
+
+def every_family(layer):
+    """As every_kernel, but one launch shape of each family: its smallest tile, with K split as far as it goes."""
+    by_family = {}
+    for kernel in layer._kernels_by_name().values():
+        by_family.setdefault(kernel.instance.family, []).append(kernel)
+    yield from _forcing(layer, [max(kernels, key=lambda kernel: kernel.splits).name for kernels in by_family.values()])
 
 
 def _forcing(layer, names):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import make_case
+from helpers import E4M3, make_case
 from qlinear import QuantLinear
 from qlinear.kernels import ops
 
@@ -47,6 +47,23 @@ BF16 = torch.bfloat16
         ({"group_size": 48}, ValueError, "group_size must be"),
         ({"group_size": 0}, ValueError, "group_size must be"),
         ({"group_size": 64.0}, TypeError, "group_size must be an int"),
+        ({"scheme": "fp8-block"}, TypeError, "must be torch.float8_e4m3fn"),
+        ({"scheme": "fp8-block", "values": VALUES.to(torch.float8_e5m2)}, TypeError, "e5m2 is not supported"),
+        ({"scheme": "fp8-block", "values": (VALUES * torch.nan).to(E4M3)}, ValueError, "NaN in values"),
+        ({"scheme": "fp8-block", "values": VALUES.to(E4M3), "scales": SCALES[:2]}, ValueError, r"must be \[1, 2\]"),
+        ({"scheme": "fp8-block", "group_size": 64}, ValueError, "128 or -1"),
+        ({"values": VALUES.to(E4M3)}, TypeError, "fp8 schemes"),
+        ({"scheme": "w8a8-int8", "zeros": SCALES.int()}, ValueError, "neither zeros nor g_idx"),
+        ({"scheme": "w4a8-fp8", "zeros": SCALES}, TypeError, "integer zeros"),
+        ({"scheme": "w8a16", "zeros": SCALES}, TypeError, "integer zeros"),
+        ({"input_scale": 1.0}, ValueError, "does not quantize activations"),
+        ({"scheme": "w4a8-int8", "input_scale": 0.0}, ValueError, "positive and finite"),
+        ({"scheme": "w4a8-int8", "input_scale": torch.nan}, ValueError, "positive and finite"),
+        ({"scheme": "w4a8-int8", "input_scale": torch.ones(2)}, ValueError, "single number"),
+        ({"scheme": "w4a8-int8", "input_scale": "1"}, TypeError, "must be a number"),
+        ({"scheme": "w4a8-int8", "input_zero": 3}, ValueError, "needs an input_scale"),
+        ({"scheme": "w4a8-int8", "input_scale": 1, "input_zero": 128}, ValueError, "-128..127"),
+        ({"scheme": "w4a8-fp8", "input_scale": 1, "input_zero": 3}, ValueError, "only int8 activations"),
         ({"groupsize": 64}, TypeError, "unknown option 'groupsize'"),
     ],
 )
@@ -104,8 +121,17 @@ def reloaded(layer):
     [copy.deepcopy, reloaded, nn.Module.half, nn.Module.double, lambda layer: layer.to(BF16), nn.Module.cpu],
     ids=["deepcopy", "pickle", "half", "double", "bfloat16", "cpu"],
 )
-def test_copies_casts_and_moves_leave_the_weight_intact(device, journey):
-    case = make_case(40, 200, device, 64, torch.float32, zeros=torch.float32, act_order=True)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"group_size": 64, "zeros": torch.float32, "act_order": True},
+        {"scheme": "fp8-block"},
+        {"scheme": "w8a8-int8", "input_scale": 0.0123, "input_zero": -7},
+    ],
+    ids=["w4a16", "fp8", "static int8"],
+)
+def test_copies_casts_and_moves_leave_the_weight_intact(device, journey, options):
+    case = make_case(40, 200, device, scale_dtype=torch.float32, **options)
     x = torch.randn(3, 200, device=device, dtype=BF16)
     weight, y = case.layer.dequantize(), case.layer(x)
     layer = journey(case.layer).to(device)
@@ -121,7 +147,7 @@ def test_a_state_dict_loads_into_a_layer_of_the_same_kind(device):
 def test_a_state_dict_of_another_kind_is_refused_whole():
     """Its tensors have the right shapes, so only the header can tell."""
     source, target = (make_case(40, 256, "cpu", scale_dtype=kind) for kind in (torch.float16, BF16))
-    with pytest.raises(RuntimeError, match=r"scales torch\.float16.*but the layer is.*scales torch\.bfloat16"):
+    with pytest.raises(RuntimeError, match=r"scale_type=float16.*but the layer is.*scale_type=bfloat16"):
         target.layer.load_state_dict(source.layer.state_dict())
     newer = target.layer.state_dict() | {"header": torch.tensor([2, 0, 0])}
     with pytest.raises(RuntimeError, match="reads version 1"):

@@ -1,4 +1,4 @@
-// From accumulators to y.
+// From accumulators to y, for weights whose fragments give a lane two adjacent channels.
 //
 // mma.sync and wgmma leave the same four sums in a lane for every 8 tokens: channels 2g and 2g + 1 of the
 // strip, for tokens 2t and 2t + 1. The two channels are neighbours in y, so eight lanes fill one 32-byte
@@ -15,63 +15,90 @@ __device__ inline void accumulate(float4& total, const float4& part, float2 fact
            fmaf(part.w, factors.y, total.w)};
 }
 
-// One lane's view of a strip of y. Construct it early: the bias load then hides behind the main loop.
+// sums *= factors, with one factor per token.
+__device__ inline void scale_tokens(float4& sums, float2 factors) {
+  sums = {sums.x * factors.x, sums.y * factors.y, sums.z * factors.x, sums.w * factors.y};
+}
+
+// One channel's bias. It stays raw until it is used, since converting it at once would stall on the load.
+class Bias {
+ public:
+  __device__ Bias(const Problem& problem, int channel) {
+    const int size = channel < problem.n ? size_of(problem.bias_type) : 0;
+    if (size == 4) bits_ = static_cast<const uint32_t*>(problem.bias)[channel];
+    if (size == 2) bits_ = static_cast<const uint16_t*>(problem.bias)[channel];
+  }
+
+  __device__ float value(const Problem& problem) const {
+    if (problem.bias_type == DType::kFloat16) return widen(as_pair<fp16>(bits_)).x;
+    return __uint_as_float(problem.bias_type == DType::kBFloat16 ? bits_ << 16 : bits_);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+// One lane's view of a strip of y. Construct it early: its loads then hide behind the main loop.
 template <typename T>
 class OutputWriter {
  public:
   __device__ OutputWriter(const Problem& problem, int strip, int first_token, int lane)
-      : problem_(problem), channel_(strip * kStripChannels + lane / 4 * 2), token_(first_token + lane % 4 * 2) {
-    bias_bits_ = {load_bias(channel_), load_bias(channel_ + 1)};
+      : problem_(problem),
+        channel_(strip * kStripChannels + lane / 4 * 2),
+        token_(first_token + lane % 4 * 2),
+        bias_{{problem, channel_}, {problem, channel_ + 1}} {
+    if (problem.x.scales.data != nullptr) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(token_scale(first_token + 8 * lane)));
+    }
   }
 
-  // Writes sums * factors + bias for the 8 tokens that start `offset` tokens into the tile.
-  __device__ void store(int offset, const float4& sums, float2 factors) const {
-    const float2 bias = {widen_bias(bias_bits_.x), widen_bias(bias_bits_.y)};
-    store_token(token_ + offset, sums.x * factors.x + bias.x, sums.z * factors.y + bias.y);
-    store_token(token_ + offset + 1, sums.y * factors.x + bias.x, sums.w * factors.y + bias.y);
+  // Writes sums * token scales * factors + bias for the 8 tokens that start `offset` tokens into the tile.
+  __device__ void store(int offset, float4 sums, float2 factors) const {
+    if (problem_.x.scales.data != nullptr) apply_token_scales(offset, sums);
+    store_checked(offset, sums, factors);
   }
 
   // The same for a whole tile, without bounds checks when it lies inside y.
-  template <int kCount>
-  __device__ void store_all(const float4 (&sums)[kCount], float2 factors) const {
-    const float2 bias = {widen_bias(bias_bits_.x), widen_bias(bias_bits_.y)};
-    if (problem_.n % 2 != 0 || channel_ >= problem_.n || problem_.m - token_ < 8 * kCount - 6) {
+  template <int kOctets>
+  __device__ void store_all(float4 (&sums)[kOctets], float2 factors) const {
+    if (problem_.x.scales.data != nullptr) {
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) store(8 * j, sums[j], factors);
+      for (int j = 0; j < kOctets; ++j) apply_token_scales(8 * j, sums[j]);
+    }
+    if (problem_.n % 2 != 0 || channel_ >= problem_.n || problem_.m - token_ < 8 * kOctets - 6) {
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j) store_checked(8 * j, sums[j], factors);
       return;
     }
     Pair<T>* out = reinterpret_cast<Pair<T>*>(address(token_));
     const int64_t row = problem_.n / 2;
 #pragma unroll
-    for (int j = 0; j < kCount; ++j, out += 8 * row) {
-      out[0] = round_pair<T>(sums[j].x * factors.x + bias.x, sums[j].z * factors.y + bias.y);
-      out[row] = round_pair<T>(sums[j].y * factors.x + bias.x, sums[j].w * factors.y + bias.y);
+    for (int j = 0; j < kOctets; ++j, out += 8 * row) {
+      out[0] = finish(sums[j].x, sums[j].z, factors);
+      out[row] = finish(sums[j].y, sums[j].w, factors);
     }
   }
 
  private:
-  __device__ T* address(int token) const {
-    return static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_;
+  __device__ const float* token_scale(int token) const { return problem_.x.scales.data + min(token, problem_.m - 1); }
+
+  __device__ void apply_token_scales(int offset, float4& sums) const {
+    scale_tokens(sums, {*token_scale(token_ + offset), *token_scale(token_ + offset + 1)});
   }
 
-  // Raw bits, since converting them here would stall on the load.
-  __device__ uint32_t load_bias(int channel) const {
-    uint32_t bits = 0;
-    if (channel < problem_.n && size_of(problem_.bias_type) == 4)
-      bits = static_cast<const uint32_t*>(problem_.bias)[channel];
-    if (channel < problem_.n && size_of(problem_.bias_type) == 2)
-      bits = static_cast<const uint16_t*>(problem_.bias)[channel];
-    return bits;
+  __device__ Pair<T> finish(float first, float second, float2 factors) const {
+    return round_pair<T>(fmaf(first, factors.x, bias_[0].value(problem_)), fmaf(second, factors.y, bias_[1].value(problem_)));
   }
 
-  __device__ float widen_bias(uint32_t bits) const {
-    if (problem_.bias_type == DType::kFloat16) return widen(as_pair<fp16>(bits)).x;
-    return __uint_as_float(problem_.bias_type == DType::kBFloat16 ? bits << 16 : bits);
+  __device__ T* address(int token) const { return static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_; }
+
+  __device__ void store_checked(int offset, const float4& sums, float2 factors) const {
+    store_token(token_ + offset, finish(sums.x, sums.z, factors));
+    store_token(token_ + offset + 1, finish(sums.y, sums.w, factors));
   }
 
-  __device__ void store_token(int token, float first, float second) const {
+  __device__ void store_token(int token, Pair<T> pair) const {
     if (token >= problem_.m || channel_ >= problem_.n) return;
-    const Pair<T> pair = round_pair<T>(first, second);
     T* out = address(token);
     if (problem_.n % 2 == 0) {
       *reinterpret_cast<Pair<T>*>(out) = pair;
@@ -83,7 +110,7 @@ class OutputWriter {
 
   const Problem& problem_;
   int channel_, token_;
-  uint2 bias_bits_;
+  Bias bias_[2];
 };
 
 }  // namespace qlinear

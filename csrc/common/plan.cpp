@@ -4,15 +4,20 @@
 #include <cstring>
 #include <map>
 #include <string_view>
+#include <tuple>
 
 #include "common/device.h"
 
 namespace qlinear {
 namespace {
 
-std::map<std::pair<std::string_view, DType>, Launcher>& launchers() {
-  static std::map<std::pair<std::string_view, DType>, Launcher> by_name;
-  return by_name;
+using Key = std::tuple<std::string_view, DType, bool, DType>;
+
+Key key_of(std::string_view name, Signature signature) { return {name, signature.weight, signature.tiled, signature.output}; }
+
+std::map<Key, Entry>& entries() {
+  static std::map<Key, Entry> registered;
+  return registered;
 }
 
 // The rest of the last line whose smallest M is at most `m`.
@@ -30,21 +35,19 @@ const char* find_choice(const char* line, int m) {
 
 }  // namespace
 
-Registration::Registration(const char* name, DType activations, Launcher launcher) {
-  launchers()[{name, activations}] = launcher;
-}
+Registration::Registration(const char* name, Signature signature, Entry entry) { entries()[key_of(name, signature)] = entry; }
 
-void run_plan(const std::string& plan, DType activations, const Problem& problem, int device, cudaStream_t stream) {
-  const char* choice = find_choice(plan.c_str(), problem.m);
+Choice look_up(const std::string& plan, Signature signature, int m, int device, cudaStream_t stream) {
+  const char* choice = find_choice(plan.c_str(), m);
   const std::string_view name(choice, std::strcspn(choice, " "));
-  const auto launcher = launchers().find({name, activations});
-  require(launcher != launchers().end(), "the plan names a kernel that this build lacks; reinstall qlinear");
+  const auto found = entries().find(key_of(name, signature));
+  require(found != entries().end(), "the plan names a kernel that this build lacks; reinstall qlinear");
 
   char* cursor = const_cast<char*>(choice + name.size());
   const auto next_number = [&] { return int(std::strtol(cursor, &cursor, 10)); };
   const Launch launch{next_number(), next_number(), next_number(), stream, device};
   require(launch.warps > 0 && launch.splits > 0 && launch.residents > 0, "malformed plan");
-  launcher->second(problem, launch);
+  return {found->second, launch};
 }
 
 }  // namespace qlinear

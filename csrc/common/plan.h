@@ -1,4 +1,4 @@
-// From a plan, the heuristic's table of M ranges, to a running kernel.
+// From a plan, the heuristic's table of M ranges, to a kernel.
 #pragma once
 
 #include <string>
@@ -7,15 +7,25 @@
 
 namespace qlinear {
 
-using Launcher = void (*)(const Problem&, const Launch&);
+// What an instance reads and writes.
+struct Signature {
+  DType weight;
+  bool tiled;
+  DType output;
+};
 
-// Makes an instance known by name. setup.py generates one for each entry of qlinear/kernels/instances.py.
+// Makes an instance known. setup.py generates these from qlinear/kernels/instances.py.
 struct Registration {
-  Registration(const char* name, DType activations, Launcher launcher);
+  Registration(const char* name, Signature signature, Entry entry);
+};
+
+struct Choice {
+  Entry entry;
+  Launch launch;
 };
 
 // Each line of `plan` is "smallest_m instance warps splits residents", in rising order of M.
 // Text, because torch.compile passes a string through untouched and the dispatcher copies it cheaply.
-void run_plan(const std::string& plan, DType activations, const Problem& problem, int device, cudaStream_t stream);
+Choice look_up(const std::string& plan, Signature signature, int m, int device, cudaStream_t stream);
 
 }  // namespace qlinear

@@ -7,16 +7,18 @@
 
 namespace qlinear {
 
-// Weights are packed in blocks of one strip of channels by one step of K. See docs/layout.md.
+// Work is cut into strips of channels and steps of K. See docs/layout.md.
 constexpr int kStripChannels = 16;
 constexpr int kStepColumns = 128;
-constexpr int kBlockBytes = kStripChannels * kStepColumns / 2;
 constexpr int kMaxGroupBytes = 2 * kStripChannels * sizeof(float);
 
-enum class DType : int { kNone, kInt8, kFloat16, kBFloat16, kFloat32 };
+// These two enumerations are mirrored in qlinear/kernels/layout.py, and their numbers are stored.
+enum class DType : int { kNone, kInt8, kFloat16, kBFloat16, kFloat32, kE4m3, kInt4 };
+enum class Scope : int { kToken, kGroup, kTensor, kStatic };  // what shares an activation scale
 
+__host__ __device__ constexpr bool is_float(DType type) { return type >= DType::kFloat16 && type <= DType::kFloat32; }
 __host__ __device__ constexpr int size_of(DType type) {
-  return type == DType::kNone ? 0 : type == DType::kInt8 ? 1 : type == DType::kFloat32 ? 4 : 2;
+  return type == DType::kNone ? 0 : type == DType::kFloat32 ? 4 : is_float(type) ? 2 : 1;
 }
 
 template <typename Int>
@@ -24,14 +26,19 @@ __host__ __device__ constexpr Int ceil_div(Int value, Int divisor) {
   return value / divisor + (value % divisor != 0);
 }
 
-struct PackedWeight {
-  const uint8_t* codes;     // [steps][strips][kBlockBytes]
+template <typename Int>
+__host__ __device__ constexpr Int round_up(Int value, Int multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Integer weights in blocks of one strip by one step, each in the order of tensor-core fragments.
+struct TiledWeight {
+  const uint8_t* codes;     // [steps][strips][block_bytes]
   const uint8_t* groups;    // [spans][strips][groups_per_step][16 scales, then 16 zeros]
   const int8_t* exponents;  // [strips * 16]: every weight of a channel is below 2^exponent
   DType scale_type;
   DType zero_type;
-  int strips;
-  int steps;
+  int block_bytes;
   int groups_per_step;  // 1, 2 or 4
   int span_shift;       // 2^span_shift consecutive steps share their scales
   int zeros_offset;     // bytes from a group's scales to its zeros
@@ -41,24 +48,60 @@ struct PackedWeight {
 
   __host__ __device__ int block_group_bytes() const { return groups_per_step * group_bytes; }
   __host__ __device__ const uint8_t* codes_at(int step, int strip) const {
-    return codes + uint64_t(unsigned(step)) * step_bytes + unsigned(strip) * kBlockBytes;
+    return codes + uint64_t(unsigned(step)) * step_bytes + unsigned(strip * block_bytes);
   }
   __host__ __device__ const uint8_t* groups_at(int step, int strip) const {
     return groups + uint64_t(unsigned(step) >> span_shift) * span_bytes + unsigned(strip * block_group_bytes());
   }
 };
 
+// One fp32 scale for every `block_rows` rows, and for every step or for all of K.
+struct Scales {
+  const float* data;
+  int block_rows;
+  int block_stride;
+  int step_stride;  // 0 if one scale spans K
+
+  __host__ __device__ const float* at(int row, int step) const {
+    const int block = block_rows == 1 ? row : block_rows == 128 ? unsigned(row) / 128 : row / block_rows;
+    return data + int64_t(block) * block_stride + int64_t(step) * step_stride;
+  }
+};
+
+// A row-major matrix whose rows start on 16-byte boundaries.
+struct Operand {
+  const void* data;
+  DType type;
+  int rows;
+  int columns;     // a whole number of 16 bytes
+  int64_t stride;  // in elements
+  Scales scales;   // null data: none
+};
+
+// How activations are quantized.
+struct ActivationRule {
+  DType type;  // kNone, kInt8 or kE4m3
+  Scope scope;
+  bool asymmetric;
+  const float* range;  // the scale and zero point of Scope::kStatic
+};
+
 // y[m, n] = x[m, k] * weight[n, k]^T + bias[n]
 struct Problem {
-  const void* x;     // rows start on 16-byte boundaries
-  int64_t x_stride;  // in elements
-  PackedWeight weight;
+  Operand x;
+  TiledWeight tiled;  // the weight is either this
+  Operand plain;      // or this
+  // False for scaled_mm, whose second operand the previous kernel may still be writing.
+  bool weight_is_constant;
+  ActivationRule rule;  // for the kernels that quantize x themselves
+  // For 8-bit x with zero points, y[m, n] -= token_offsets[m] * weight_sums[n]. Otherwise null.
+  const float* token_offsets;
+  const float* weight_sums;
   const void* bias;
   DType bias_type;  // kNone without a bias
-  void* y;          // contiguous, of x's type
-  int m;
-  int n;
-  int k;  // a multiple of 8
+  void* y;          // contiguous
+  int m, n;
+  int strips, steps;
 };
 
 // The run-time half of a kernel choice; the instance is the compile-time half.
@@ -68,6 +111,20 @@ struct Launch {
   int residents;  // CTAs that should fit on an SM at once, which sets the depth of the pipeline
   cudaStream_t stream;
   int device;
+};
+
+// How a kernel wants its activations, in a scheme that quantizes them.
+enum class Form {
+  kRaw,       // untouched: it quantizes them itself
+  kWide,      // code minus zero point, as 16-bit floats, which hold that exactly
+  kBytes,     // 8-bit codes
+  kShuffled,  // the same, with every 16 columns in the order of the int4 layout
+};
+
+// A compiled instance.
+struct Entry {
+  void (*run)(const Problem&, const Launch&);
+  Form form;
 };
 
 }  // namespace qlinear

@@ -26,7 +26,7 @@ struct TileOrder {
   TileOrder(const Problem& problem, int strips, int tokens)
       : tile_strips(strips),
         tile_tokens(tokens),
-        channel_tiles(ceil_div(problem.weight.strips, strips)),
+        channel_tiles(ceil_div(problem.strips, strips)),
         token_tiles(ceil_div(problem.m, tokens)),
         band_tiles(ceil_div(token_tiles, ceil_div(problem.m, kBandTokens))) {
     require(int64_t(channel_tiles) * token_tiles <= INT_MAX / kMaxSplits, "too many output tiles for one launch");

@@ -1,4 +1,4 @@
-// cp.async: 16 bytes a lane from global to shared memory, tracked in groups that finish in order.
+// cp.async: a few bytes a lane from global to shared memory, tracked in groups that finish in order.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
@@ -6,10 +6,15 @@
 
 namespace qlinear {
 
-__device__ inline void copy_async_or_zero(uint8_t* shared, const void* global, bool inside) {
+// 16 bytes, or zeros if not `inside`.
+__device__ inline void copy_async(uint8_t* shared, const void* global, bool inside = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global),
                "r"(inside ? 16 : 0)
                : "memory");
+}
+
+__device__ inline void copy_float_async(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global) : "memory");
 }
 
 template <int kMostBytes>
@@ -17,7 +22,7 @@ __device__ inline void copy_with_warp(uint8_t* shared, const uint8_t* global, in
 #pragma unroll
   for (int start = 0; start < kMostBytes; start += 32 * 16) {
     const int offset = start + lane * 16;
-    if (offset < bytes) copy_async_or_zero(shared + offset, global + offset, true);
+    if (offset < bytes) copy_async(shared + offset, global + offset);
   }
 }
 

@@ -3,32 +3,36 @@
 //
 // A CTA owns a few strips of channels and all of K. Its warps take the steps of K in turn, each through a
 // private ring in shared memory, so nothing synchronizes them until they add up their sums at the end.
-// Scales go on the fp32 sums of each group, so no weight is ever rounded.
+// Scales go on the fp32 sums of each group, so no weight is ever rounded. 8-bit activations are multiplied
+// as 16-bit floats, which hold their codes exactly.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
+#include "common/codes.cuh"
 #include "common/epilogue.cuh"
-#include "common/int4.cuh"
 #include "common/launch.cuh"
-#include "common/tiles.cuh"
-#include "sm80/stream_ring.cuh"
+#include "sm80/stream_quantizer.cuh"
 
 namespace qlinear::stream {
 
-template <typename T, int kChannels, int kTokens_, int kMaxWarps_, int kGroups_>
+template <typename T, typename Codes_, bool kFused_, int kChannels, int kTokens_, int kMaxWarps_, int kGroups_>
 struct Config {
   using Element = T;
+  using Codes = Codes_;
+  static constexpr bool kFused = kFused_;   // whether it quantizes x itself
   static constexpr int kGroups = kGroups_;  // per step
   static constexpr int kStrips = kChannels / kStripChannels;
   static constexpr int kTokens = kTokens_;
   static constexpr int kOctets = kTokens / 8;  // mma.sync takes 8 tokens at a time
   static constexpr int kMaxWarps = kMaxWarps_;
+  static constexpr int kCodeBytes = kStrips * Codes::kBlockBytes;
   // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
-  static constexpr int kResidents = kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
-  static constexpr int kCodeBytes = kStrips * kBlockBytes;
+  static constexpr int kResidents = std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
   static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
+  static_assert(kStrips <= 4, "every strip needs a warp to write it");
+  static_assert(!kFused || kOctets == 1, "FusedQuantizer keeps 8 rows");
 };
 
 template <typename T>
@@ -37,97 +41,107 @@ __device__ inline void mma(float4& sums, const Fragment& a, uint32_t b0, uint32_
   Op::fma(sums.x, sums.y, sums.z, sums.w, a[0], a[1], a[2], a[3], b0, b1, sums.x, sums.y, sums.z, sums.w);
 }
 
-// A lane's pair of scales or zeros from each strip's record, with one branch on their type.
-template <int kStrips>
-__device__ inline void load_float_pairs(float2 (&pairs)[kStrips], const uint8_t* first, int stride, DType type,
-                                        int lane) {
+// The B fragments of two slices, 2 * pair and the next, for 8 tokens. Absent tokens repeat the last one.
+template <typename Codes>
+__device__ inline void load_activations(uint32_t (&b)[4], const uint8_t* x, int octet, int pair, int rows, int lane) {
+  if constexpr (Codes::kTiled) {
+    const int position = x_position(min(octet * 8 + lane % 8, rows - 1), pair * 4 + lane / 8);
+    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(x + position), b[0], b[1], b[2], b[3]);
+  } else {
+    const int position = x_position(min(octet * 8 + lane / 4, rows - 1), pair / 2 * 8 + lane % 4 * 2 + pair % 2);
+    const uint4 piece = *reinterpret_cast<const uint4*>(x + position);
+    b[0] = piece.x, b[1] = piece.y, b[2] = piece.z, b[3] = piece.w;
+  }
+}
+
+// into += sign * part(strip, octet) * each strip's pair of scales or zeros, with one branch on their type.
+template <int kStrips, int kOctets, typename Part>
+__device__ inline void add_scaled(float4 (&into)[kStrips][kOctets], Part part, float sign, const uint8_t* factors,
+                                  int strip_stride, DType type, int lane) {
+  float2 pairs[kStrips];
   const auto load_as = [&](DType known) {
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip)
-      pairs[strip] = load_float_pair(first + strip * stride, known, lane / 4);
+    for (int strip = 0; strip < kStrips; ++strip) pairs[strip] = load_float_pair(factors + strip * strip_stride, known, lane / 4);
   };
   if (type == DType::kBFloat16) load_as(DType::kBFloat16);
   else if (type == DType::kFloat16) load_as(DType::kFloat16);
   else load_as(DType::kFloat32);
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      accumulate(into[strip][octet], part(strip, octet), {sign * pairs[strip].x, sign * pairs[strip].y});
+    }
+  }
 }
 
-// Adds one stage's product to `sums`, in units of Int4Centering::kUnit.
+// Adds one stage's product to `sums`, in units of Centering::kUnit.
 template <typename C>
 __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], const uint8_t* stage, const uint8_t* x,
-                                     const PackedWeight& weight, int rows, int lane) {
+                                     float2 token_scales, const TiledWeight& weight, int rows, int lane) {
   using T = typename C::Element;
-  constexpr int kSlices = kStepColumns / 32 / C::kGroups;  // 32 columns each: one ldmatrix, two words
+  using Codes = typename C::Codes;
+  constexpr int kGroupSlices = kSlices / C::kGroups;
+  const DType scale_type = Codes::kTiled ? weight.scale_type : DType::kFloat32;
+  const DType zero_type = Codes::kTiled ? weight.zero_type : DType::kNone;
+  const int strip_stride = Codes::kTiled ? C::kGroups * weight.group_bytes : kStripChannels * sizeof(float);
 
-  uint32_t words[C::kStrips][8];
+  Codes codes[C::kStrips];
 #pragma unroll
-  for (int i = 0; i < 2 * C::kStrips; ++i) {
-    reinterpret_cast<uint4*>(words)[i] = reinterpret_cast<const uint4*>(stage)[i * 32 + lane];
-  }
+  for (int strip = 0; strip < C::kStrips; ++strip) codes[strip].load(stage + strip * Codes::kBlockBytes, lane);
 
 #pragma unroll
   for (int group = 0; group < C::kGroups; ++group) {
-    uint32_t b[C::kOctets][kSlices][4];
+    uint32_t b[C::kOctets][kGroupSlices / 2][4];
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
-      const int row = min(octet * 8 + lane % 8, rows - 1);  // absent tokens repeat the last; their sums are dropped
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        const auto* piece =
-            reinterpret_cast<const cute::uint128_t*>(x + x_position(row, (group * kSlices + slice) * 4 + lane / 8));
-        uint32_t (&out)[4] = b[octet][slice];
-        cute::SM75_U32x4_LDSM_N::copy(*piece, out[0], out[1], out[2], out[3]);
+      for (int pair = 0; pair < kGroupSlices / 2; ++pair) {
+        load_activations<Codes>(b[octet][pair], x, octet, group * kGroupSlices / 2 + pair, rows, lane);
       }
     }
-    const auto multiply_word = [&](float4(&into)[C::kOctets], const Fragment& a, int word) {
+    const auto multiply_slice = [&](float4(&into)[C::kOctets], const Fragment& a, int slice) {
 #pragma unroll
       for (int octet = 0; octet < C::kOctets; ++octet) {
-        mma<T>(into[octet], a, b[octet][word / 2][word % 2 * 2], b[octet][word / 2][word % 2 * 2 + 1]);
+        mma<T>(into[octet], a, b[octet][slice / 2][slice % 2 * 2], b[octet][slice / 2][slice % 2 * 2 + 1]);
       }
     };
     const uint8_t* scales = stage + C::kCodeBytes + group * weight.group_bytes;
     const uint8_t* zeros = scales + weight.zeros_offset;
-    const int strip_stride = C::kGroups * weight.group_bytes;
 
-    Int4Centering<T> centering[C::kStrips];
-    if (weight.zero_type == DType::kInt8) {
+    Centering<T, Codes> centering[C::kStrips];
+    if (zero_type == DType::kInt8) {
 #pragma unroll
       for (int strip = 0; strip < C::kStrips; ++strip) {
-        centering[strip] = Int4Centering<T>(load_int8_pair(zeros + strip * strip_stride, lane / 4));
+        centering[strip] = Centering<T, Codes>(load_int8_pair(zeros + strip * strip_stride, lane / 4));
       }
     }
 
     float4 partial[C::kStrips][C::kOctets] = {};
 #pragma unroll
-    for (int word = 0; word < 2 * kSlices; ++word) {
+    for (int slice = 0; slice < kGroupSlices; ++slice) {
 #pragma unroll
       for (int strip = 0; strip < C::kStrips; ++strip) {
         Fragment a;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) a[i] = as_bits(centering[strip](words[strip][group * 2 * kSlices + word], i));
-        multiply_word(partial[strip], a, word);
+        for (int i = 0; i < 4; ++i) a[i] = as_bits(centering[strip](codes[strip], group * kGroupSlices + slice, i));
+        multiply_slice(partial[strip], a, slice);
       }
     }
 
-    const auto add_scaled = [&](auto& into, auto part, float sign, const uint8_t* factors, DType type) {
-      float2 pairs[C::kStrips];
-      load_float_pairs(pairs, factors, strip_stride, type, lane);
-#pragma unroll
-      for (int strip = 0; strip < C::kStrips; ++strip) {
-#pragma unroll
-        for (int octet = 0; octet < C::kOctets; ++octet) {
-          accumulate(into[strip][octet], part(strip, octet), {sign * pairs[strip].x, sign * pairs[strip].y});
-        }
-      }
-    };
-    if (weight.zero_type > DType::kInt8) {
+    if (std::is_same_v<Codes, Int4> && !C::kFused && zero_type > DType::kInt8) {
       // A float zero point cannot join the codes exactly, so subtract zero * sum(x) instead.
-      const uint32_t unit = as_bits(round_pair<T>(Int4Centering<T>::kUnit, Int4Centering<T>::kUnit));
+      const uint32_t unit = as_bits(round_pair<T>(Centering<T, Codes>::kUnit, Centering<T, Codes>::kUnit));
       float4 x_sums[C::kOctets] = {};
 #pragma unroll
-      for (int word = 0; word < 2 * kSlices; ++word) multiply_word(x_sums, {unit, unit, unit, unit}, word);
-      add_scaled(partial, [&](int, int octet) { return x_sums[octet]; }, -1.0f, zeros, weight.zero_type);
+      for (int slice = 0; slice < kGroupSlices; ++slice) multiply_slice(x_sums, {unit, unit, unit, unit}, slice);
+      add_scaled(partial, [&](int, int octet) { return x_sums[octet]; }, -1.0f, zeros, strip_stride, zero_type, lane);
     }
-    add_scaled(sums, [&](int strip, int octet) { return partial[strip][octet]; }, 1.0f, scales, weight.scale_type);
+    if constexpr (C::kFused) {
+#pragma unroll
+      for (int strip = 0; strip < C::kStrips; ++strip) scale_tokens(partial[strip][0], token_scales);
+    }
+    add_scaled(sums, [&](int strip, int octet) { return partial[strip][octet]; }, 1.0f, scales, strip_stride, scale_type, lane);
   }
 }
 
@@ -142,30 +156,33 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
   release_next_kernel();
   if (blockIdx.x >= tiles.count()) return hold_place();
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warps = blockDim.x / 32;
-  const int steps = problem.weight.steps;
   const Tile tile = tiles[blockIdx.x];
   const int rows = min(C::kTokens, problem.m - tile.token);
-  WarpRing<C> ring(problem, shape, shared, tile, rows, warp, warps, lane);
+  Ledger* const ledgers = reinterpret_cast<Ledger*>(shared + warps * shape.warp_bytes);
+  WarpRing<C> ring(problem, shape, shared + warp * shape.warp_bytes, ledgers[warp], tile, rows, warp, warps, lane);
 #pragma unroll 1
-  for (int stage = 0, step = warp; stage < shape.stages && step < steps; ++stage, step += warps)
+  for (int stage = 0, step = warp; stage < shape.stages && step < problem.steps; ++stage, step += warps) {
     ring.fetch_weights(stage);
+  }
   await_previous_kernel();
 #pragma unroll 1
   for (int stage = 0, step = warp; stage < shape.stages; ++stage, step += warps) {
-    if (step < steps) ring.fetch_activations(stage);
+    if (step < problem.steps) ring.fetch_activations(stage);
     ring.commit();
   }
   const OutputWriter<T> output(problem, tile.strip + warp % C::kStrips, tile.token, lane);
+  std::conditional_t<C::kFused, FusedQuantizer<T>, NoQuantizer> quantizer(problem, ledgers, tile, rows, warp, warps, lane);
 
   // Main loop.
   float4 sums[C::kStrips][C::kOctets] = {};
   RingCursor cursor;
 #pragma unroll 1
-  for (int step = warp; step < steps; step += warps, cursor.advance(shape.stages)) {
-    const uint8_t* stage = ring.await(cursor);
-    multiply_step<C>(sums, stage, stage + shape.x_offset, problem.weight, rows, lane);
+  for (int step = warp; step < problem.steps; step += warps, cursor.advance(shape.stages)) {
+    uint8_t* const stage = ring.await(cursor);
+    const float2 token_scales = quantizer.quantize(stage + shape.x_offset);
+    multiply_step<C>(sums, stage, stage + shape.x_offset, token_scales, problem.tiled, rows, lane);
     __syncwarp();
-    if (step + shape.stages * warps < steps) {
+    if (step + shape.stages * warps < problem.steps) {
       ring.fetch_weights(cursor.stage);
       ring.fetch_activations(cursor.stage);
     }
@@ -191,39 +208,49 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
 #pragma unroll
       for (int i = 0; i < 4; ++i) accumulate(total, slot(first + i, warp % C::kStrips, octet));
     }
-    output.store(octet * 8, total, {1 / Int4Centering<T>::kUnit, 1 / Int4Centering<T>::kUnit});
+    constexpr float kFactor = 1 / Centering<T, typename C::Codes>::kUnit;
+    output.store(octet * 8, total, {kFactor, kFactor});
   }
 }
 
 template <typename C>
 void launch_config(const Problem& problem, const Launch& launch) {
-  static_assert(C::kStrips <= 4, "every strip needs a warp to write it");
-  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits == 1,
-          "bad launch of the stream kernel");
-  const PackedWeight& weight = problem.weight;
+  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits == 1, "bad launch of the stream kernel");
+  require(C::kFused ? problem.rule.type != DType::kNone && problem.rule.scope != Scope::kTensor : problem.x.scales.step_stride == 0,
+          "the stream kernel cannot serve this kind of activation scale");
   const TileOrder tiles(problem, C::kStrips, C::kTokens);
 
   RingShape shape;
-  shape.x_offset = C::kCodeBytes + ceil_div(C::kStrips * weight.block_group_bytes(), 128) * 128;
+  const int group_bytes = C::Codes::kTiled ? problem.tiled.block_group_bytes() : kStripChannels * sizeof(float);
+  shape.x_offset = C::kCodeBytes + round_up(C::kStrips * group_bytes, 128);
   shape.stage_bytes = shape.x_offset + std::min(problem.m, C::kTokens) * kRowBytes;
-  const int barrier_bytes = launch.warps * kMaxStages * sizeof(Barrier);
-  const int budget = device_traits(launch.device).shared_budget(launch.residents) - barrier_bytes;
-  const int wanted = std::min(budget / (launch.warps * shape.stage_bytes), ceil_div(weight.steps, launch.warps));
+  const int ledger_bytes = launch.warps * sizeof(Ledger);
+  const int budget = device_traits(launch.device).shared_budget(launch.residents) - ledger_bytes;
+  const int wanted = std::min(budget / (launch.warps * shape.stage_bytes), ceil_div(problem.steps, launch.warps));
   shape.stages = std::clamp(wanted, 2, kMaxStages);
   shape.warp_bytes = shape.stages * shape.stage_bytes;
 
-  const Grid grid =
-      spread_evenly({tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + barrier_bytes}, launch);
-  launch_kernel<kernel<C>>(grid, launch.device, launch.stream, problem, tiles, shape);
+  const Grid grid{tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + ledger_bytes};
+  launch_kernel<kernel<C>>(spread_evenly(grid, launch), launch.device, launch.stream, problem, tiles, shape);
 }
 
-template <typename T, int kChannels, int kTokens, int kMaxWarps>
-void launch(const Problem& problem, const Launch& launch) {
-  switch (problem.weight.groups_per_step) {
-    case 1: return launch_config<Config<T, kChannels, kTokens, kMaxWarps, 1>>(problem, launch);
-    case 2: return launch_config<Config<T, kChannels, kTokens, kMaxWarps, 2>>(problem, launch);
-    default: return launch_config<Config<T, kChannels, kTokens, kMaxWarps, 4>>(problem, launch);
+template <typename T, typename Codes, bool kFused, int kChannels, int kTokens, int kMaxWarps>
+void launch_groups(const Problem& problem, const Launch& launch) {
+  if constexpr (Codes::kTiled) {
+    if (problem.tiled.groups_per_step == 2) return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 2>>(problem, launch);
+    if (problem.tiled.groups_per_step == 4) return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 4>>(problem, launch);
   }
+  launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 1>>(problem, launch);
+}
+
+template <typename T, typename Codes, int kChannels, int kTokens, int kMaxWarps>
+constexpr Entry stream() {
+  return {launch_groups<T, Codes, false, kChannels, kTokens, kMaxWarps>, Form::kWide};
+}
+
+template <typename T, typename Codes, int kChannels, int kTokens, int kMaxWarps>
+constexpr Entry fused() {
+  return {launch_groups<T, Codes, true, kChannels, kTokens, kMaxWarps>, Form::kRaw};
 }
 
 }  // namespace qlinear::stream

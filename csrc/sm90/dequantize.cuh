@@ -1,46 +1,50 @@
 // Ways to turn codes into scaled 16-bit weights for wgmma, cheapest first. Each rounds a weight once, from
 // the scale as it is stored.
 //
-// A dequantizer is built for a lane's two channels, told each new group, and then converts words.
+// A dequantizer is built for a lane's two channels, told each new group, and then converts slices.
 // It works on weights times a power of two that keeps them in range; output_factors() undoes that.
 #pragma once
 
-#include "common/int4.cuh"
+#include "common/codes.cuh"
 
-namespace qlinear::wgmma {
+namespace qlinear::hopper {
 
-// bf16 activations and scales, no zero points: 9 instructions a word.
-// The nibbles, read as subnormals, take offset and scale in one multiply-add. That is exact only because
-// the offset, 8 * scale, needs no more bits than the scale.
+// bf16 activations and scales, no zero points: 9 instructions a slice of int4.
+// The codes, read as subnormals, take offset and scale in one multiply-add. That is exact only because
+// the offset, a power of two times the scale, needs no more bits than the scale.
+template <typename Codes_>
 struct FoldedScale {
   using Element = bf16;
+  using Codes = Codes_;
 
   Pair<bf16> gains, scales, offsets;
 
   __device__ static int gain_exponent(int exponent) { return min(127, 130 - exponent); }
 
   __device__ explicit FoldedScale(char2 exponents) {
-    gains = round_pair<bf16>(power_of_two(gain_exponent(exponents.x)), power_of_two(gain_exponent(exponents.y) - 4));
+    gains = round_pair<bf16>(power_of_two(gain_exponent(exponents.x)), power_of_two(gain_exponent(exponents.y) - Codes::kSecondShift));
   }
   __device__ static float2 output_factors(char2 exponents) {
     return {power_of_two(min(127, 133 - gain_exponent(exponents.x))),
             power_of_two(min(127, 133 - gain_exponent(exponents.y)))};
   }
-  __device__ void start_group(const uint8_t* record, const PackedWeight&, int lane) {
+  __device__ void start_group(const uint8_t* record, const TiledWeight&, int lane) {
     scales = __hmul2(reinterpret_cast<const Pair<bf16>*>(record)[lane / 4], gains);
-    offsets = __hmul2(scales, as_pair<bf16>(0x80808008u));  // minus the code 8, as each channel's nibbles read
+    constexpr uint32_t kMinusBias = 0x80008000u | Codes::kBias << Codes::kSecondShift << 16 | Codes::kBias;
+    offsets = __hmul2(scales, as_pair<bf16>(kMinusBias));
   }
-  __device__ uint32_t operator()(uint32_t word, int i) const {
+  __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {
     return as_bits(
-        __hfma2(as_pair<bf16>(select_nibbles(word, i)), broadcast(scales, i % 2), broadcast(offsets, i % 2)));
+        __hfma2(as_pair<bf16>(codes.select(slice, i)), broadcast(scales, i % 2), broadcast(offsets, i % 2)));
   }
 };
 
 // What the other dequantizers share: fp32 scales, lifted so that fp16 weights neither overflow nor go subnormal.
-template <typename T>
+template <typename T, typename Codes_>
 struct RangedScale {
   using Element = T;
-  static constexpr float kUnit = Int4Centering<T>::kUnit;
+  using Codes = Codes_;
+  static constexpr float kUnit = Centering<T, Codes>::kUnit;
 
   float2 gains;
 
@@ -55,68 +59,68 @@ struct RangedScale {
     const float2 stored = load_float_pair(record, type, lane / 4);
     return {stored.x * gains.x, stored.y * gains.y};
   }
-  __device__ static Int4Centering<T> load_centering(const uint8_t* record, const PackedWeight& weight, int lane) {
-    if (weight.zero_type == DType::kNone) return Int4Centering<T>();
-    return Int4Centering<T>(load_int8_pair(record + weight.zeros_offset, lane / 4));
+  __device__ static Centering<T, Codes> load_centering(const uint8_t* record, const TiledWeight& weight, int lane) {
+    if (weight.zero_type == DType::kNone) return Centering<T, Codes>();
+    return Centering<T, Codes>(load_int8_pair(record + weight.zeros_offset, lane / 4));
   }
 };
 
-// Scales of the activations' type, integer zero points or none: 13 instructions a word.
-template <typename T>
-struct NativeScale : RangedScale<T> {
-  using RangedScale<T>::RangedScale;
+// Scales of the activations' type, integer zero points or none: 13 instructions a slice of int4.
+template <typename T, typename Codes>
+struct NativeScale : RangedScale<T, Codes> {
+  using RangedScale<T, Codes>::RangedScale;
 
-  Int4Centering<T> centering;
+  Centering<T, Codes> centering;
   Pair<T> scales;
 
-  __device__ void start_group(const uint8_t* record, const PackedWeight& weight, int lane) {
+  __device__ void start_group(const uint8_t* record, const TiledWeight& weight, int lane) {
     const float2 exact = this->load_scales(record, kDTypeOf<T>, lane);
     scales = round_pair<T>(exact.x, exact.y);
     centering = this->load_centering(record, weight, lane);
   }
-  __device__ uint32_t operator()(uint32_t word, int i) const {
-    return as_bits(__hmul2(centering(word, i), broadcast(scales, i % 2)));
+  __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {
+    return as_bits(__hmul2(centering(codes, slice, i), broadcast(scales, i % 2)));
   }
 };
 
-// Scales of any other type, integer zero points or none: 17 instructions a word.
+// Scales of any other type, integer zero points or none: 17 instructions a slice of int4.
 // A scale is split into two 16-bit terms, and the multiply-add rounds only their combined product.
-template <typename T>
-struct SplitScale : RangedScale<T> {
-  using RangedScale<T>::RangedScale;
+template <typename T, typename Codes>
+struct SplitScale : RangedScale<T, Codes> {
+  using RangedScale<T, Codes>::RangedScale;
 
-  Int4Centering<T> centering;
+  Centering<T, Codes> centering;
   Pair<T> heads, tails;
 
-  __device__ void start_group(const uint8_t* record, const PackedWeight& weight, int lane) {
+  __device__ void start_group(const uint8_t* record, const TiledWeight& weight, int lane) {
     const float2 exact = this->load_scales(record, weight.scale_type, lane);
     heads = round_pair<T>(exact.x, exact.y);
     tails = round_pair<T>(exact.x - widen(heads).x, exact.y - widen(heads).y);
     centering = this->load_centering(record, weight, lane);
   }
-  __device__ uint32_t operator()(uint32_t word, int i) const {
-    const Pair<T> centered = centering(word, i);
+  __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {
+    const Pair<T> centered = centering(codes, slice, i);
     return as_bits(__hfma2(centered, broadcast(heads, i % 2), __hmul2_rn(centered, broadcast(tails, i % 2))));
   }
 };
 
-// Float zero points: 37 instructions a word, since code - zero is exact only in fp32.
-template <typename T>
-struct FloatZero : RangedScale<T> {
-  using RangedScale<T>::RangedScale;
+// Float zero points: 37 instructions a slice of int4, since code - zero is exact only in fp32.
+template <typename T, typename Codes>
+struct FloatZero : RangedScale<T, Codes> {
+  using RangedScale<T, Codes>::RangedScale;
 
   float2 scales, zeros;
 
-  __device__ void start_group(const uint8_t* record, const PackedWeight& weight, int lane) {
+  __device__ void start_group(const uint8_t* record, const TiledWeight& weight, int lane) {
     scales = this->load_scales(record, weight.scale_type, lane);
     zeros = load_float_pair(record + weight.zeros_offset, weight.zero_type, lane / 4);
     zeros = {zeros.x * this->kUnit, zeros.y * this->kUnit};
   }
-  __device__ uint32_t operator()(uint32_t word, int i) const {
-    const float2 codes = widen(Int4Centering<T>()(word, i));
+  __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {
+    const float2 centered = widen(Centering<T, Codes>()(codes, slice, i));
     const float scale = i % 2 ? scales.y : scales.x, zero = i % 2 ? zeros.y : zeros.x;
-    return as_bits(round_pair<T>((codes.x - zero) * scale, (codes.y - zero) * scale));
+    return as_bits(round_pair<T>((centered.x - zero) * scale, (centered.y - zero) * scale));
   }
 };
 
-}  // namespace qlinear::wgmma
+}  // namespace qlinear::hopper

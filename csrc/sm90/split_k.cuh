@@ -8,7 +8,7 @@
 #include "common/epilogue.cuh"
 #include "sm90/tma.cuh"
 
-namespace qlinear::wgmma {
+namespace qlinear::hopper {
 
 struct SplitK {
   static constexpr int kPieceBytes = 32 * sizeof(float4);
@@ -21,9 +21,8 @@ struct SplitK {
     return (pieces - rank + splits - 1) / splits * (splits - 1) * kPieceBytes;
   }
 
-  template <typename T, int kOctets>
-  __device__ void reduce_and_store(const float4 (&sums)[kOctets], float4* inbox, Barrier& arrived,
-                                   const OutputWriter<T>& output, float2 factors, int warp, int lane) const {
+  template <int kOctets, typename Store>
+  __device__ void reduce(const float4 (&sums)[kOctets], float4* inbox, Barrier& arrived, int warp, int lane, Store store) const {
     const int first_owner = warp * kOctets % splits;
     float4* const first_slot = inbox + warp * kOctets / splits * (splits - 1) * 32 + lane;
     const auto for_each_piece = [&](auto visit) {
@@ -45,9 +44,9 @@ struct SplitK {
       float4 total = sums[octet];
 #pragma unroll 1
       for (int peer = 0; peer < splits - 1; ++peer) accumulate(total, slot[peer * 32]);
-      output.store(octet * 8, total, factors);
+      store(octet, total);
     });
   }
 };
 
-}  // namespace qlinear::wgmma
+}  // namespace qlinear::hopper

@@ -8,6 +8,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/device.h"
+#include "common/problem.h"
 
 namespace qlinear {
 
@@ -34,9 +35,9 @@ __device__ inline void copy_bulk(uint8_t* shared, const void* global, int bytes,
       : "memory");
 }
 
-__device__ inline void copy_box(uint8_t* shared, const CUtensorMap& map, int column, int row, Barrier& done) {
-  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&done), uint64_t(CacheHint::EVICT_NORMAL), shared,
-                               column, row);
+__device__ inline void copy_box(uint8_t* shared, const CUtensorMap& map, int column, int row, Barrier& done,
+                                CacheHint hint = CacheHint::EVICT_NORMAL) {
+  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&done), uint64_t(hint), shared, column, row);
 }
 
 // Writes `value` to the same shared address in another CTA of the cluster, and counts it on that CTA's `done`.
@@ -48,9 +49,11 @@ __device__ inline void send(const float4& value, float4* shared, Barrier& done, 
                : "memory");
 }
 
-// Describes a row-major 16-bit matrix, read in swizzled boxes of 128 bytes by `box_rows`. Reads past its edges give
-// zeros.
-inline CUtensorMap make_tensor_map(const void* data, int rows, int columns, int64_t stride, int box_rows, int device) {
+// A box far taller than its matrix is slow, so it stops there. The rest of the tile keeps stale data, whose sums are dropped.
+__host__ __device__ inline int box_rows(const Operand& operand, int tile_rows) { return min(operand.rows, tile_rows); }
+
+// Describes `operand` in swizzled boxes that are 128 bytes wide. Reads past its edges give zeros.
+inline CUtensorMap make_tensor_map(const Operand& operand, int tile_rows, int device) {
   // Asking the runtime for the driver's function saves linking against libcuda, which build machines lack.
   static const auto encode = [] {
     void* function = nullptr;
@@ -58,14 +61,18 @@ inline CUtensorMap make_tensor_map(const void* data, int rows, int columns, int6
     require(function != nullptr, "the driver lacks TMA support; update it");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, strides[] = {cuuint64_t(stride) * 2};
-  const cuuint32_t box[] = {kSwizzleBytes / 2, cuuint32_t(box_rows)}, element_strides[] = {1, 1};
+  const int size = size_of(operand.type);
+  const CUtensorMapDataType type = size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  const cuuint64_t sizes[] = {cuuint64_t(operand.columns), cuuint64_t(operand.rows)};
+  const cuuint64_t strides[] = {cuuint64_t(operand.stride) * size};
+  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / size), cuuint32_t(box_rows(operand, tile_rows))};
+  const cuuint32_t element_strides[] = {1, 1};
   CUtensorMap map;
   check_cuda(cudaSetDevice(device));  // binds the context, which a thread that has not used CUDA yet lacks
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, strides, box,
+  const CUresult status = encode(&map, type, 2, const_cast<void*>(operand.data), sizes, strides, box,
                                  element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "the driver refused the activations' tensor map");
+  require(status == CUDA_SUCCESS, "the driver refused a tensor map");
   return map;
 }
 

@@ -1,14 +1,16 @@
-"""The kernels that a layer can run on a GPU: every instance, in every launch shape that fits."""
+"""The kernels that a weight can run on: every instance that reads it, in every launch shape that fits the GPU."""
 
 import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from qlinear.kernels.instances import INSTANCES, Instance
-from qlinear.kernels.layout import STEP, STRIP
+from qlinear.kernels.layout import Layout, Scope, Type
+from qlinear.kernels.tiling import STEP, STRIP
 
 SPLITS = (1, 2, 3, 4, 6, 8)
 WIDEST_SPLIT_TILE = 128  # tokens; a wider tile's sums leave no room for the pipeline
+PLAIN_BLOCK_BYTES = STRIP * (STEP + 4)  # with a float32 scale for each row
 
 
 class Gpu(NamedTuple):
@@ -21,9 +23,36 @@ class Gpu(NamedTuple):
 class Shape(NamedTuple):
     """A packed weight, as far as the choice of kernel depends on it."""
 
+    codes: str  # as in Instance
+    families: tuple[str, ...]  # those that can multiply it
     strips: int
     steps: int
     block_bytes: int  # codes, scales and zeros of one strip and step
+
+
+def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
+    """`columns` is K, or more where act-order pads it."""
+    quantizes = layout.input_type == Type.INT8 or (layout.input_type == Type.E4M3 and gpu.hopper)
+    usable = {
+        "stream": not (quantizes and layout.scope == Scope.GROUP),
+        "fused": quantizes and layout.scope != Scope.TENSOR,
+    }
+    if layout.tiled:
+        codes = f"Int{layout.bits}"
+        block_bytes = STRIP * STEP * layout.bits // 8 + max(1, STEP // layout.group_size) * layout.group_bytes
+        usable["wgmma16"] = True
+        usable["wgmma8"] = quantizes and layout.group_size >= STEP and not layout.zero_type and not layout.asymmetric
+    else:
+        codes, block_bytes = "PlainE4m3" if layout.weight_type == Type.E4M3 else "PlainInt8", PLAIN_BLOCK_BYTES
+        usable |= dict.fromkeys(plain_families(layout.n, columns, layout.block_rows, layout.group_size), True)
+    families = tuple(family for family, can in usable.items() if can)
+    return Shape(codes, families, -(-layout.n // STRIP), -(-columns // STEP), block_bytes)
+
+
+def plain_families(n: int, k: int, block_rows: int, block_columns: int) -> tuple[str, ...]:
+    """The Hopper families for a plain weight. An unswapped tile takes one weight scale per step."""
+    unswapped = block_columns >= k or block_rows >= n or block_rows % 128 == 0
+    return ("swapped", "unswapped") if unswapped else ("swapped",)
 
 
 class Kernel(NamedTuple):
@@ -37,10 +66,20 @@ class Kernel(NamedTuple):
         return self.instance.channels // STRIP or self.warps
 
     @property
+    def tokens(self) -> int:
+        instance = self.instance
+        return instance.tokens * self.warps // max(instance.warps) if instance.family == "unswapped" else instance.tokens
+
+    @property
+    def x_bytes(self) -> int:
+        """Of one token and step."""
+        return STEP * (2 if self.instance.streams or self.instance.family == "wgmma16" else 1)
+
+    @property
     def name(self) -> str:
-        """Such as stream-32x8-w8 or wgmma-128x64-k4-solo; docs/kernels.md explains the parts."""
-        parts = [self.instance.family, f"{self.strips * STRIP}x{self.instance.tokens}"]
-        if self.instance.channels:
+        """Such as stream-32x8-w8 or wgmma16-128x64-k4-solo; docs/kernels.md explains the parts."""
+        parts = [self.instance.family, f"{self.strips * STRIP}x{self.tokens}"]
+        if self.instance.streams:
             parts.append(f"w{self.warps}")
         if self.splits > 1:
             parts.append(f"k{self.splits}")
@@ -49,36 +88,46 @@ class Kernel(NamedTuple):
     @property
     def register_residents(self) -> int:
         """How many CTAs an SM's registers hold, going by the kernel's launch bounds."""
-        small_stream = self.instance.channels in (16, 32) and self.instance.tokens == 8
-        return 2 if small_stream or (self.instance.tokens <= 64 and 2 * self.warps <= max(self.instance.warps)) else 1
+        instance = self.instance
+        if (instance.family, instance.codes, instance.tokens) == ("stream", "Int4", 8) and instance.channels <= 32:
+            return 2
+        return 2 if 2 * self.warps <= max(instance.warps) else 1
 
     def tiles(self, shape: Shape, m: int) -> int:
-        return -(-shape.strips // self.strips) * -(-m // self.instance.tokens)
+        return -(-shape.strips // self.strips) * -(-m // self.tokens)
 
     def least_shared_bytes(self, shape: Shape, m: int) -> int:
         """Shared memory with a pipeline of two stages. The launchers add stages while there is room."""
-        tokens, weights = self.instance.tokens, self.strips * shape.block_bytes
-        if self.instance.channels:
-            return 2 * self.warps * (-(-weights // 128) * 128 + min(m, tokens) * STEP * 2 + 16)
-        inbox = -(-self.warps * tokens // 8 // self.splits) * (self.splits - 1) * 512
-        return 2 * (-(-weights // 1024) * 1024 + tokens * STEP * 2) + inbox + 1024
+        weights = self.strips * shape.block_bytes
+        if self.instance.streams:
+            return 2 * self.warps * (-(-weights // 128) * 128 + min(m, self.tokens) * self.x_bytes + 32)
+        inbox = -(-self.warps * self.tokens // 8 // self.splits) * (self.splits - 1) * 512
+        return 2 * -(-(weights + self.tokens * (self.x_bytes + 4)) // 1024) * 1024 + inbox + 1024
 
 
 @functools.cache
 def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
     """By name. Each of these is right for every M."""
-    return {kernel.name: kernel for kernel in _launch_shapes(gpu, shape)}
+    instances = [
+        instance
+        for instance in INSTANCES
+        if instance.codes == shape.codes and instance.family in shape.families and (gpu.hopper or instance.streams)
+    ]
+    return {
+        kernel.name: kernel
+        for instance in instances
+        for kernel in _launch_shapes(instance)
+        if kernel.least_shared_bytes(shape, kernel.tokens) <= gpu.shared_bytes
+        and kernel.splits <= shape.steps
+        and gpu.clusters[kernel.splits - 1] > 0
+    }
 
 
-def _launch_shapes(gpu: Gpu, shape: Shape) -> Iterator[Kernel]:
-    for instance in INSTANCES:
-        if instance.needs_hopper and not gpu.hopper:
-            continue
-        can_split = instance.needs_hopper and instance.tokens <= WIDEST_SPLIT_TILE
-        for warps in instance.warps:
-            for splits in SPLITS if can_split else (1,):
-                for residents in (2, 1) if instance.tokens <= 64 else (1,):  # a tie goes to the first
-                    kernel = Kernel(instance, warps, splits, residents)
-                    fits = kernel.least_shared_bytes(shape, instance.tokens) <= gpu.shared_bytes
-                    if fits and splits <= shape.steps and gpu.clusters[splits - 1] > 0:
-                        yield kernel
+def _launch_shapes(instance: Instance) -> Iterator[Kernel]:
+    can_split = not instance.channels and instance.tokens <= WIDEST_SPLIT_TILE
+    for warps in instance.warps:
+        for splits in SPLITS if can_split else (1,):
+            shared = Kernel(instance, warps, splits, 2)
+            if shared.tokens <= 64:
+                yield shared  # first, so that it wins a tie
+            yield shared._replace(residents=1)

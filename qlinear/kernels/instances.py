@@ -5,46 +5,67 @@ setup.py runs this file on its own, so it imports nothing from the package.
 
 from typing import NamedTuple
 
+HEADERS = {
+    "stream": "sm80/stream.cuh",
+    "fused": "sm80/stream.cuh",
+    "wgmma16": "sm90/wgmma16.cuh",
+    "wgmma8": "sm90/wgmma8.cuh",
+    "swapped": "sm90/scaled.cuh",
+    "unswapped": "sm90/scaled.cuh",
+}
+# The names of csrc/common/codes.cuh, and what they store: (type, whether tiled).
+CODES = {"Int4": ("kInt4", True), "Int8": ("kInt8", True), "PlainInt8": ("kInt8", False), "PlainE4m3": ("kE4m3", False)}
+
 
 class Instance(NamedTuple):
-    family: str
-    tokens: int  # per tile
+    family: str  # a function of its header, which takes the sizes below as template arguments
+    codes: str
+    channels: int  # per tile; 0 where every warp takes a strip of its own
+    tokens: int  # per tile, at the most warps
     warps: tuple[int, ...]  # the counts that it may be launched with
-    channels: int = 0  # per tile; 0 where every warp takes a strip of its own
 
     @property
     def name(self) -> str:
         return f"{self.family}_{self.channels}x{self.tokens}" if self.channels else f"{self.family}_{self.tokens}"
 
     @property
-    def needs_hopper(self) -> bool:
-        return self.family == "wgmma"
+    def streams(self) -> bool:
+        return self.family in ("stream", "fused")
 
     @property
-    def header(self) -> str:
-        return f"{'sm90' if self.needs_hopper else 'sm80'}/{self.family}.cuh"
+    def outputs(self) -> dict[str, str]:
+        """C++ types, and their DType. Only scaled_mm writes float32."""
+        halves = {"bf16": "kBFloat16", "fp16": "kFloat16"}
+        return halves | {"float": "kFloat32"} if self.codes == "PlainE4m3" and not self.streams else halves
 
-    def launcher(self, element: str) -> str:
-        sizes = [size for size in (self.channels, self.tokens, max(self.warps)) if size]
-        return f"qlinear::{self.family}::launch<qlinear::{element}, {', '.join(map(str, sizes))}>"
+    def registration(self, output: str) -> str:
+        """The C++ statement that compiles this instance for one output type, and registers it."""
+        stored, tiled = CODES[self.codes]
+        signature = f"{{DType::{stored}, {str(tiled).lower()}, DType::{self.outputs[output]}}}"
+        sizes = ", ".join(str(size) for size in (self.channels, self.tokens, max(self.warps)) if size)
+        entry = f"{'stream' if self.streams else 'hopper'}::{self.family}<{output}, {self.codes}, {sizes}>()"
+        return f'static const Registration {self.name}_{self.codes}_{output}("{self.name}", {signature}, {entry});'
 
 
+def _family(family: str, codes: str, *sizes: tuple[int, int, tuple[int, ...]]) -> list[Instance]:
+    return [Instance(family, name, *size) for name in codes.split() for size in sizes]
+
+
+_8, _12, _16 = (4, 8), (4, 8, 12), (4, 8, 16)  # up to this many warps
+_ANY = (4, 8, 12, 16)
+
+# fmt: off
 INSTANCES = (
-    Instance("stream", channels=16, tokens=8, warps=(4, 8, 16)),
-    Instance("stream", channels=32, tokens=8, warps=(4, 8, 16)),
-    Instance("stream", channels=48, tokens=8, warps=(4, 8, 16)),
-    Instance("stream", channels=48, tokens=16, warps=(4, 8)),
-    Instance("stream", channels=64, tokens=8, warps=(4, 8, 16)),
-    Instance("stream", channels=16, tokens=16, warps=(4, 8, 16)),
-    Instance("stream", channels=32, tokens=16, warps=(4, 8, 16)),
-    Instance("stream", channels=64, tokens=16, warps=(4, 8)),
-    Instance("stream", channels=32, tokens=32, warps=(4, 8)),
-    Instance("wgmma", tokens=8, warps=(4, 8, 12, 16)),
-    Instance("wgmma", tokens=16, warps=(4, 8, 12, 16)),
-    Instance("wgmma", tokens=32, warps=(4, 8, 12, 16)),
-    Instance("wgmma", tokens=64, warps=(4, 8, 12, 16)),
-    Instance("wgmma", tokens=96, warps=(4, 8, 12)),
-    Instance("wgmma", tokens=128, warps=(4, 8, 12)),
-    Instance("wgmma", tokens=192, warps=(8,)),
-    Instance("wgmma", tokens=256, warps=(8,)),
+    *_family("stream", "Int4", (16, 8, _16), (32, 8, _16), (48, 8, _16), (64, 8, _16)),
+    *_family("stream", "Int4", (16, 16, _16), (32, 16, _16), (48, 16, _8), (64, 16, _8), (32, 32, _8)),
+    *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _16), (32, 8, _16), (32, 16, _8), (32, 32, _8)),
+    *_family("fused", "Int4", (16, 8, _16), (32, 8, _16), (48, 8, _16), (64, 8, _16)),
+    *_family("fused", "PlainInt8 PlainE4m3", (16, 8, _16), (32, 8, _16)),
+    *_family("wgmma16", "Int4", (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY)),
+    *_family("wgmma16", "Int4", (0, 96, _12), (0, 128, _12), (0, 192, (8,)), (0, 256, (8,))),
+    *_family("wgmma16", "Int8", (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY), (0, 128, _8), (0, 256, (8,))),
+    *_family("wgmma8", "Int4", (0, 32, _ANY), (0, 64, _12), (0, 128, (8,))),
+    *_family("swapped", "PlainInt8 PlainE4m3", (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _12)),
+    *_family("unswapped", "PlainInt8 PlainE4m3", (32, 128, _8), (64, 128, _8), (128, 128, _8), (128, 256, (8,))),
 )
+# fmt: on

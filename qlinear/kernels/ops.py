@@ -1,6 +1,7 @@
 """The torch ops: their schemas, their CPU and fake versions, and the compiled library behind them on a GPU."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,42 +16,45 @@ LIBRARY = Path(__file__).with_name("_library.abi3.so")
 
 _definitions = torch.library.Library("qlinear", "DEF")
 _definitions.define(
-    "w4a16_linear(Tensor x, Tensor codes, Tensor groups, Tensor exponents, Tensor? columns, Tensor? bias, "
-    "int n, int k, int group_size, ScalarType scale_dtype, ScalarType? zero_dtype, str plan) -> Tensor"
+    "linear(Tensor x, Tensor codes, Tensor groups, Tensor? channels, Tensor? columns, Tensor? input_range, "
+    "Tensor? bias, int[] layout, str plan) -> Tensor"
+)
+_definitions.define(
+    "planned_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, int[] blocks, "
+    "ScalarType out_dtype, str plan) -> Tensor"
 )
 _definitions.define("describe_gpu(int device) -> int[]")
 
-w4a16_linear = torch.ops.qlinear.w4a16_linear.default
+linear = torch.ops.qlinear.linear.default
+planned_scaled_mm = torch.ops.qlinear.planned_scaled_mm.default
 
 
 class KernelsUnavailableError(RuntimeError):
     """This installation cannot run fused kernels on this GPU. The message gives the remedy."""
 
 
-def linear(*arguments: Any) -> Tensor:
-    """The op, with running out of memory given back the exception type that the stable ABI takes from it."""
+def call(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Runs `op`, and gives running out of memory back the exception type that the stable ABI takes from it."""
     try:
-        return w4a16_linear(*arguments)  # type: ignore[no-any-return]
+        return op(*arguments)
     except RuntimeError as error:
         if str(error).startswith("CUDA out of memory"):
             raise torch.OutOfMemoryError(str(error)) from None
         raise
 
 
-def _on_cpu(
-    x: Tensor, codes: Tensor, groups: Tensor, exponents: Tensor, columns: Tensor | None, bias: Tensor | None, *rest: Any
-) -> Tensor:
-    return reference.linear(x, PackedWeight(codes, groups, exponents, columns, Layout(*rest[:-1])), bias)
+def _linear_on_cpu(x: Tensor, *arguments: Any) -> Tensor:
+    codes, groups, channels, columns, input_range, bias, layout, _ = arguments
+    return reference.linear(x, PackedWeight(codes, groups, channels, columns, input_range, Layout(*layout)), bias)
 
 
-def _fake(
-    x: Tensor, codes: Tensor, groups: Tensor, exponents: Tensor, columns: Any, bias: Any, n: int, *_: Any
-) -> Tensor:
-    return x.new_empty(*x.shape[:-1], n)
+def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:
+    *_, layout, _ = arguments
+    return x.new_empty(*x.shape[:-1], Layout(*layout).n)
 
 
-_definitions.impl("w4a16_linear", _on_cpu, "CPU")
-torch.library.register_fake("qlinear::w4a16_linear", _fake, lib=_definitions)
+_definitions.impl("linear", _linear_on_cpu, "CPU")
+torch.library.register_fake("qlinear::linear", _fake_linear, lib=_definitions)
 
 
 @functools.cache

@@ -3,7 +3,8 @@
 import bisect
 from collections.abc import Sequence
 
-from qlinear.kernels.catalog import Kernel
+from qlinear.kernels.catalog import Gpu, Kernel
+from qlinear.kernels.layout import Layout, Type
 
 Ranges = Sequence[tuple[int, Kernel]]  # (smallest M, kernel), in rising order of M
 
@@ -17,3 +18,18 @@ def encode(ranges: Ranges) -> str:
 
 def look_up(ranges: Ranges, m: int) -> Kernel:
     return ranges[bisect.bisect_right(ranges, max(m, 1), key=lambda entry: entry[0]) - 1][1]
+
+
+def notice(gpu: Gpu, layout: Layout) -> str | None:
+    """What a user should be told about running this layer on this GPU."""
+    if gpu.hopper:
+        return None
+    if layout.input_type == Type.E4M3:
+        return (
+            "qlinear: FP8 activations need a Hopper GPU and the sm_90a build. Here the layer runs weight-only, on "
+            "16-bit activations, so its results differ slightly from the scheme's; a CPU computes the scheme itself."
+        )
+    return (
+        "qlinear: without a Hopper GPU and the sm_90a build, long prompts run on the decode kernel and may be "
+        "slower than bf16. Keep layers float where prefill matters most."
+    )

@@ -60,7 +60,7 @@ def quantize_model(
     if linear_base(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_float(layer)")
     report = Report(load_scheme(scheme, **options), bytes_before=_size_in_bytes(model))
-    targets = _find_targets(model, [skip] if isinstance(skip, str) else list(skip), report)
+    targets = _find_targets(model, [skip] if isinstance(skip, str) else list(skip), report.skipped)
     for names in targets:
         try:
             float_weight(model.get_submodule(names[0]))
@@ -79,8 +79,15 @@ def quantize_model(
     return report
 
 
-def _find_targets(model: nn.Module, patterns: list[str], report: Report) -> list[list[str]]:
-    """The names of each module to convert (a shared one has several). The rest goes into `report.skipped`."""
+def linear_shapes(model: nn.Module) -> list[tuple[int, int]]:
+    """(N, K) of each layer that quantize_model would convert. The model may be on the meta device."""
+    layers = [model.get_submodule(names[0]) for names in _find_targets(model, [], {})]
+    shapes = [layer.get_parameter("weight").shape for layer in layers]
+    return [(a, b) if isinstance(layer, nn.Linear) else (b, a) for layer, (a, b) in zip(layers, shapes, strict=True)]
+
+
+def _find_targets(model: nn.Module, patterns: list[str], skipped: dict[str, str]) -> list[list[str]]:
+    """The names of each module to convert (a shared one has several). The rest goes into `skipped`."""
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names_of[module].append(name)
@@ -100,15 +107,15 @@ def _find_targets(model: nn.Module, patterns: list[str], report: Report) -> list
                     module, base, [model.get_submodule(name.rpartition(".")[0]) for name in names], owners
                 )
             if reason:
-                report.skipped |= dict.fromkeys(names, reason)
+                skipped |= dict.fromkeys(names, reason)
             else:
                 targets.append(names)
         elif isinstance(module, QuantLinear):
-            report.skipped |= dict.fromkeys(names, "already quantized")
+            skipped |= dict.fromkeys(names, "already quantized")
         else:
             reason = "an embedding" if isinstance(module, nn.Embedding) else "a weight outside any linear layer"
             matrices = [name for name, weight in module.named_parameters(names[0], recurse=False) if weight.ndim >= 2]
-            report.skipped |= dict.fromkeys(matrices, reason)
+            skipped |= dict.fromkeys(matrices, reason)
     return targets
 
 

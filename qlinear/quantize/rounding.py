@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qlinear.scheme import PER_CHANNEL, Scheme
-from qlinear.weight import QuantizedWeight
+from qlinear.scheme import ALL, Scheme
+from qlinear.weight import E4M3, QuantizedWeight
 
 CHUNK_ELEMENTS = 1 << 24  # bounds the float32 scratch, whatever the layer's size
-PEAK_SHARES = (7 / 8, 15 / 16, 1.0, 17 / 16, 9 / 8)  # where the largest weight lands, relative to the lowest code
-RANGE_SHARES = (1.0, 0.95, 0.9, 0.85)  # how much of a group's range the codes cover
+PEAK_OFFSETS = (1.0, 0.5, 0.0, -0.5, -1.0)  # where the largest weight lands, in steps from the lowest code
+CLIPPED_STEPS = (0.0, 0.75, 1.5, 2.25)  # how much of a group's range lies beyond the codes
 
 
 def quantize_weight(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
-    """`weight` is [N, K] and finite. Scales are fp16 for an fp16 weight, and bf16 for any other."""
+    """`weight` is [N, K] and finite. Integer codes get fp16 scales from an fp16 weight, and bf16 ones from any other."""
     k = weight.shape[1]
-    group_size = k if scheme.group_size == PER_CHANNEL else scheme.group_size
+    group_size = k if scheme.group_size == ALL else scheme.group_size
+    if scheme.is_w8a8:
+        return _quantize_blocks(weight, scheme, group_size)
     scale_dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
     width = min(group_size, k)
     chunks = [
@@ -26,6 +28,24 @@ def quantize_weight(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     ]
     values, scales, zeros = (torch.cat(parts).flatten(1) for parts in zip(*chunks, strict=True))
     return QuantizedWeight(values[:, :k], scales, None if scheme.symmetric else zeros, None, group_size)
+
+
+def _quantize_blocks(weight: Tensor, scheme: Scheme, group_size: int) -> QuantizedWeight:
+    """With 8 bits on both sides, a search gains next to nothing: each block's largest weight gets the largest code."""
+    (n, k), high = weight.shape, scheme.code_range[1]
+    block_rows, width = n if scheme.block_rows == ALL else scheme.block_rows, min(group_size, k)
+    chunk_rows = max(1, CHUNK_ELEMENTS // k)
+    peaks = torch.cat([pad(rows.abs(), (0, -k % width)).unflatten(1, (-1, width)).amax(2) for rows in weight.split(chunk_rows)])
+    peaks = pad(peaks, (0, 0, 0, -n % block_rows)).unflatten(0, (-1, block_rows)).amax(1)
+    scales = _storable(peaks.float() / high, torch.float32)
+
+    def codes(rows: Tensor, row_scales: Tensor) -> Tensor:
+        scaled = (rows.float() / row_scales.repeat_interleave(width, dim=1)[:, :k]).clamp_(-high, high)
+        return scaled.to(E4M3) if scheme.weights == "e4m3" else scaled.round_().to(torch.int8)
+
+    per_row = scales.repeat_interleave(block_rows, dim=0)[:n]
+    values = torch.cat(list(map(codes, weight.split(chunk_rows), per_row.split(chunk_rows))))
+    return QuantizedWeight(values, scales, None, None, group_size, block_rows)
 
 
 def _quantize_groups(groups: Tensor, scheme: Scheme, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,8 +74,8 @@ def _candidate_scales(least: Tensor, most: Tensor, scheme: Scheme) -> Iterator[T
     if scheme.symmetric:
         # The scale takes the sign that puts the largest weight on the negative side, which has one code more.
         peak = torch.where(most > -least, most, least)
-        return (peak / (low * share) for share in PEAK_SHARES)
-    return ((most - least) * (share / (high - low)) for share in RANGE_SHARES)
+        return (peak / (low + offset) for offset in PEAK_OFFSETS)
+    return ((most - least) / (high - low + clipped) for clipped in CLIPPED_STEPS)
 
 
 def _storable(scales: Tensor, dtype: torch.dtype) -> Tensor:

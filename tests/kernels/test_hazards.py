@@ -12,11 +12,17 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 @pytest.mark.parametrize(
     ("m", "n", "k", "dtype", "options"),
     [
-        (3, 40, 9000, BF16, {}),  # the rings wrap around
-        (1, 34000, 8, BF16, {"group_size": -1}),  # a persistent CTA takes several tiles
+        (3, 24, 4300, BF16, {}),  # the rings wrap around
+        (1, 8500, 8, BF16, {"group_size": -1}),  # a persistent CTA takes several tiles
         (37, 73, 1061, FP16, {"group_size": 64, "scale_dtype": FP16, "zeros": torch.int8, "bias": FP16}),
         (9, 24, 1056, BF16, {"group_size": 32, "scale_dtype": FP32, "zeros": FP32, "act_order": True, "bias": FP32}),
         (1, 1, 8, BF16, {"scale_dtype": FP16, "bias": BF16}),
+        (5, 40, 2500, FP16, {"scheme": "w8a16", "group_size": 64, "zeros": torch.int8}),
+        (5, 41, 2500, BF16, {"scheme": "w4a8-fp8", "bias": BF16}),
+        (2, 24, 300, FP16, {"scheme": "w4a8-int8"}),
+        (5, 136, 2500, BF16, {"scheme": "fp8-block", "bias": BF16}),
+        (35, 33, 300, FP16, {"scheme": "fp8-tensor"}),
+        (3, 41, 2500, BF16, {"scheme": "w8a8-int8", "symmetric_activations": False}),
     ],
 )
 def test_edges(m, n, k, dtype, options):

@@ -1,11 +1,13 @@
 import itertools
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from helpers import SCHEMES, make_case
 from qlinear.kernels import plan
-from qlinear.kernels.catalog import Gpu, Shape, usable_kernels
+from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.instances import INSTANCES
 
@@ -16,37 +18,54 @@ GPUS = [
     Gpu(108, 166912, False, (108, 0, 0, 0, 0, 0, 0, 0)),  # A100
     Gpu(128, 101376, False, (128, 0, 0, 0, 0, 0, 0, 0)),  # RTX 4090
 ]
-LLAMA_O_PROJ = Shape(strips=256, steps=32, block_bytes=1056)
 
 
-@settings(max_examples=40)
-@given(st.sampled_from(GPUS), st.integers(1, 16000), st.integers(1, 500), st.sampled_from([1056, 1072, 1536]))
-def test_every_m_gets_a_kernel_that_fits(gpu, strips, steps, block_bytes):
-    shape = Shape(strips, steps, block_bytes)
-    ranges = choose_kernels(gpu, shape)
+def shape(scheme, n=4096, k=4096, gpu=H100, **options):
+    layout = make_case(256, 256, "cpu", scheme=scheme, **options).layer._layout
+    group_size = layout.group_size if layout.group_size < 256 else 2**16  # per channel stays so
+    return shape_of(layout._replace(n=n, k=k, group_size=group_size), k, gpu)
+
+
+@settings(max_examples=80)
+@given(st.sampled_from(GPUS), st.sampled_from([*SCHEMES, "fat"]), st.integers(1, 256000), st.integers(1, 64000))
+def test_every_m_gets_a_kernel_that_fits(gpu, scheme, n, k):
+    fat = {"scheme": "w4a16", "group_size": 32, "scale_dtype": torch.float32, "zeros": torch.float32}
+    weight = shape(n=n, k=k, gpu=gpu, **(fat if scheme == "fat" else {"scheme": scheme}))
+    ranges = choose_kernels(gpu, weight)
     assert ranges[0][0] == 1
     assert all(a[0] < b[0] and a[1] != b[1] for a, b in itertools.pairwise(ranges))
     for _, kernel in ranges:
-        assert gpu.hopper or not kernel.instance.needs_hopper
-        assert kernel.splits <= steps and kernel.least_shared_bytes(shape, 10**6) <= gpu.shared_bytes
+        assert gpu.hopper or kernel.instance.streams
+        assert kernel.splits <= weight.steps and kernel.least_shared_bytes(weight, 10**6) <= gpu.shared_bytes
 
 
 def test_every_instance_can_be_forced_on_hopper():
-    assert {kernel.instance for kernel in usable_kernels(H100, LLAMA_O_PROJ).values()} == set(INSTANCES)
+    assert {kernel.instance for scheme in SCHEMES for kernel in usable_kernels(H100, shape(scheme)).values()} == set(INSTANCES)
 
 
-@pytest.mark.parametrize(("m", "family"), [(0, "stream"), (1, "stream"), (64, "wgmma"), (10**6, "wgmma")])
+@pytest.mark.parametrize(("m", "family"), [(0, "stream"), (1, "stream"), (64, "wgmma16"), (10**6, "wgmma16")])
 def test_decode_streams_and_prefill_uses_wgmma(m, family):
-    assert plan.look_up(choose_kernels(H100, LLAMA_O_PROJ), m).instance.family == family
+    assert plan.look_up(choose_kernels(H100, shape("w4a16")), m).instance.family == family
 
 
 def test_a_narrow_layer_splits_k_to_fill_the_gpu():
-    assert plan.look_up(choose_kernels(H100, Shape(32, 128, 1056)), 64).splits >= 4
+    assert plan.look_up(choose_kernels(H100, shape("w4a16", 512, 16384)), 64).splits >= 4
 
 
 def test_a_plan_is_looked_up_by_its_ranges():
-    kernels = usable_kernels(H100, LLAMA_O_PROJ)
-    small, large = kernels["stream-32x8-w8"], kernels["wgmma-128x128-k2-solo"]
+    kernels = usable_kernels(H100, shape("w4a16"))
+    small, large = kernels["stream-32x8-w8"], kernels["wgmma16-128x128-k2-solo"]
     ranges = [(1, small), (9, large)]
     assert [plan.look_up(ranges, m) for m in (8, 9)] == [small, large]
-    assert plan.encode(ranges) == "1 stream_32x8 8 1 2\n9 wgmma_128 8 2 1"
+    assert plan.encode(ranges) == "1 stream_32x8 8 1 2\n9 wgmma16_128 8 2 1"
+
+
+@pytest.mark.parametrize(("m", "family"), [(32, "swapped"), (4096, "unswapped")])
+def test_fp8_swaps_its_operands_for_small_m_only(m, family):
+    assert plan.look_up(choose_kernels(H100, shape("fp8-block")), m).instance.family == family
+
+
+def test_other_gpus_are_told_what_they_lose():
+    fp8, int4 = (make_case(16, 128, "cpu", scheme=scheme).layer._layout for scheme in ("fp8-block", "w4a16"))
+    assert plan.notice(H100, fp8) is None
+    assert "weight-only" in plan.notice(GPUS[-1], fp8) and "slower than bf16" in plan.notice(GPUS[-1], int4)

@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import make_case
+from helpers import SCHEMES, make_case
 from qlinear import QuantLinear
 from qlinear.kernels.layout import pack, unpack
+from qlinear.scheme import load_scheme
 from qlinear.weight import QuantizedWeight
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -17,18 +18,20 @@ FLOATS = [torch.bfloat16, torch.float16, torch.float32]
     group_size=st.sampled_from([32, 64, 128, 256, 1024]),
     scale_dtype=st.sampled_from(FLOATS),
     zero_dtype=st.sampled_from([None, torch.int8, *FLOATS]),
+    scheme=st.sampled_from(["w4a16", "w8a16"]),
     order=st.sampled_from(["plain", "shuffled", "uneven"]),
 )
 @pytest.mark.filterwarnings("ignore:.*uneven groups")
-def test_unpacking_is_exact(n, k, group_size, scale_dtype, zero_dtype, order):
+def test_unpacking_is_exact(n, k, group_size, scale_dtype, zero_dtype, scheme, order):
     groups = -(-k // group_size)
     plain = torch.arange(k) // group_size
     g_idx = {"plain": None, "shuffled": plain[torch.randperm(k)], "uneven": torch.randint(groups, (k,))}[order]
-    values = torch.randint(-8, 8, (n, k), dtype=torch.int8)
+    low, high = load_scheme(scheme).code_range
+    values = torch.randint(low, high + 1, (n, k), dtype=torch.int8)
     scales = torch.randn(n, groups).to(scale_dtype)
     zeros = zero_dtype and (torch.randn(n, groups) * 4).to(zero_dtype)
 
-    back = unpack(pack(QuantizedWeight(values, scales, zeros, g_idx, group_size)))
+    back = unpack(pack(QuantizedWeight(values, scales, zeros, g_idx, group_size), load_scheme(scheme)))
 
     torch.testing.assert_close((back.values, back.scales, back.zeros), (values, scales, zeros), rtol=0, atol=0)
     columns = plain if g_idx is None else g_idx
@@ -40,7 +43,7 @@ def test_every_byte_is_where_the_docs_put_it():
     values = torch.randint(-8, 8, (32, 256), dtype=torch.int8)
     scales = torch.randn(32, 4).half()
     zeros = torch.randint(-8, 8, (32, 4), dtype=torch.int8)
-    packed = pack(QuantizedWeight(values, scales, zeros, None, 64))
+    packed = pack(QuantizedWeight(values, scales, zeros, None, 64), load_scheme("w4a16"))
 
     codes, stored = packed.codes.tolist(), (values + 8).tolist()
     for channel in range(32):
@@ -55,9 +58,25 @@ def test_every_byte_is_where_the_docs_put_it():
     assert torch.equal(record[32:].view(torch.int8), zeros[16:, 2])
 
 
+def test_every_int8_code_is_where_the_docs_put_it():
+    values = torch.randint(-128, 128, (16, 128), dtype=torch.int8)
+    block = QuantLinear.from_quantized(values, torch.ones(16, 1), scheme="w8a16").codes[0, 0].tolist()
+    for channel in range(16):
+        for column in range(128):
+            lane = 4 * (channel // 2) + column % 8 // 2
+            within = 4 * (column % 64 // 16) + 2 * (column % 16 // 8) + column % 2
+            assert block[1024 * (column // 64) + 512 * (channel % 2) + 16 * lane + within] == int(values[channel, column]) + 128
+
+
+@given(n=st.integers(1, 300), k=st.integers(1, 300), scheme=st.sampled_from(list(SCHEMES)), kind=st.sampled_from(FLOATS))
+def test_every_scheme_dequantizes_exactly(n, k, scheme, kind):
+    case = make_case(n, k, "cpu", scale_dtype=kind, scheme=scheme)
+    assert torch.equal(case.layer.dequantize(), case.weight.float())
+
+
 def test_exponents_bound_each_channel_closely():
     case = make_case(40, 256, "cpu", zeros=torch.int8, scales=lambda shape: 10 ** (torch.randn(shape) * 5))
-    limits, peaks = 2.0 ** case.layer.exponents[:40].double(), case.weight.abs().amax(1)
+    limits, peaks = 2.0 ** case.layer.channels[:40].double(), case.weight.abs().amax(1)
     assert (peaks < limits).all() and (limits < 4 * peaks).all()
 
 

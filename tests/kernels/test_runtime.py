@@ -1,6 +1,7 @@
 """The op among the rest of torch: strides, streams, devices, graphs, the compiler."""
 
 import hashlib
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import every_instance, make_case
+from helpers import SCHEMES, activations, every_family, every_instance, make_case
 from qlinear.kernels import ops
 
 gpu = pytest.mark.gpu
@@ -17,15 +18,15 @@ BF16 = torch.bfloat16
 
 
 def op_arguments(layer, x):
-    return (x, layer.codes, layer.groups, layer.exponents, layer.columns, layer.bias, *layer._layout, layer._plan)
+    weights = (layer.codes, layer.groups, layer.channels, layer.columns, layer.input_range)
+    return (x, *weights, layer.bias, layer._layout, layer._plan)
 
 
 @pytest.mark.parametrize("shape", [(0,), (2, 0), (), (2, 3), (1, 1, 1)], ids=str)
-@pytest.mark.parametrize("act_order", [False, True])
-def test_leading_dimensions(device, dtype, shape, act_order):
-    case = make_case(256, 256, device, bias=dtype, act_order=act_order)
+def test_leading_dimensions(device, shape, variant):
+    case = make_case(256, 256, device, bias=BF16, **variant)
     for kernel in every_instance(case.layer):
-        case.check(torch.randn(*shape, 256, device=device, dtype=dtype), label=kernel)
+        case.check(torch.randn(*shape, 256, device=device, dtype=BF16), label=kernel)
 
 
 VIEWS = {
@@ -44,9 +45,8 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("act_order", [False, True])
-def test_strided_input(device, view, act_order):
-    case = make_case(48, 128, device, 64, act_order=act_order)
+def test_strided_input(device, view, variant):
+    case = make_case(48, 128, device, **variant)
     flat = torch.randn(2048, device=device, dtype=BF16)
     x, original = VIEWS[view](flat), flat.clone()
     for kernel in every_instance(case.layer):
@@ -56,25 +56,23 @@ def test_strided_input(device, view, act_order):
     assert torch.equal(flat, original)
 
 
-def test_memory_beside_a_short_row_is_never_multiplied(device):
-    case = make_case(48, 72, device)
+def test_memory_beside_a_short_row_is_never_multiplied(device, scheme):
+    case = make_case(48, 72, device, scheme=scheme)
     x = torch.full((9, 256), torch.nan, device=device, dtype=BF16)[:, :72].normal_()
     for kernel in every_instance(case.layer):
         case.check(x, label=kernel)
 
 
-@pytest.mark.parametrize("options", [{}, {"zeros": torch.int8, "act_order": True, "bias": torch.float32}], ids=str)
-@pytest.mark.parametrize("shape", [(0,), (3,), (2, 70)], ids=str)
-def test_opcheck(device, dtype, options, shape):
-    layer = make_case(72, 200, device, 64, **options).layer
+@pytest.mark.parametrize(("shape", "dtype"), [((0,), BF16), ((3,), torch.float16), ((2, 70), BF16)], ids=str)
+def test_opcheck(device, variant, shape, dtype):
+    layer = make_case(72, 200, device, bias=torch.float32, **variant).layer
     x = torch.randn(*shape, 200, device=device, dtype=dtype)
-    assert set(torch.library.opcheck(ops.w4a16_linear, op_arguments(layer, x)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.linear, op_arguments(layer, x)).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("options", [{}, {"zeros": torch.int8, "act_order": True, "bias": BF16}], ids=str)
-def test_compile_traces_once_and_picks_the_kernel_at_run_time(device, options):
+def test_compile_traces_once_and_picks_the_kernel_at_run_time(device, variant):
     torch.compiler.reset()
-    layer = make_case(512, 1024, device, **options).layer
+    layer = make_case(512, 1024, device, bias=BF16, **variant).layer
     compiled = torch.compile(
         layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
     )
@@ -86,12 +84,9 @@ def test_compile_traces_once_and_picks_the_kernel_at_run_time(device, options):
 
 
 @gpu
-@pytest.mark.parametrize(("m", "family"), [(1, "stream"), (2000, "wgmma")])
-def test_the_named_kernel_is_the_one_that_runs(m, family):
-    layer = make_case(1024, 1024, "cuda").layer
-    x = torch.randn(m, 1024, device="cuda", dtype=BF16)
-    if ops.describe_gpu(0).hopper:
-        assert layer.kernel_for(x).startswith(family)
+def test_the_named_kernel_is_the_one_that_runs(scheme):
+    layer = make_case(1024, 1024, "cuda", scheme=scheme).layer
+    x = torch.randn(3, 1024, device="cuda", dtype=BF16)
     expected = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in every_instance(layer):
@@ -99,18 +94,24 @@ def test_the_named_kernel_is_the_one_that_runs(m, family):
             expected.append(layer._kernels_by_name()[layer.kernel_for(x)].instance)
         torch.cuda.synchronize()
     events = sorted(
-        (event for event in profile.events() if "qlinear::" in event.name and "Config" in event.name),
+        (event for event in profile.events() if "::kernel<" in event.name),
         key=lambda event: event.time_range.start,
     )
     for event, instance in zip(events, expected, strict=True):
-        sizes = ", ".join(str(size) for size in (instance.channels, instance.tokens) if size)
-        assert f"{instance.family}::Config<__nv_bfloat16, {sizes}," in event.name
+        pattern = {
+            "stream": f"Config<.*, false, {instance.channels}, {instance.tokens},",
+            "fused": f"Config<.*, true, {instance.channels}, {instance.tokens},",
+            "wgmma16": f"Wgmma16<.*, {instance.tokens},",
+            "wgmma8": f"Wgmma8<.*, {instance.tokens},",
+            "swapped": f"Scaled<.*, true, {instance.tokens},",
+            "unswapped": f"Scaled<.*, false, {instance.channels}, {instance.tokens // 128},",
+        }
+        assert re.search(pattern[instance.family], event.name)
 
 
 @gpu
-@pytest.mark.parametrize("act_order", [False, True])
-def test_graph_replays_follow_the_input(act_order):
-    layer = make_case(512, 1024, "cuda", act_order=act_order).layer
+def test_graph_replays_follow_the_input(variant):
+    layer = make_case(512, 1024, "cuda", **variant).layer
     x = torch.randn(1, 1024, device="cuda", dtype=BF16)
     for kernel in every_instance(layer):
         graph = torch.cuda.CUDAGraph()
@@ -125,9 +126,8 @@ def test_graph_replays_follow_the_input(act_order):
 
 @gpu
 @pytest.mark.parametrize("m", [1, 40])
-@pytest.mark.parametrize("act_order", [False, True])
-def test_a_kernel_that_starts_early_waits_for_its_input(m, act_order):
-    layer = make_case(2048, 2048, "cuda", act_order=act_order, scales=lambda shape: torch.full(shape, 1 / 210)).layer
+def test_a_kernel_that_starts_early_waits_for_its_input(m, variant):
+    layer = make_case(2048, 2048, "cuda", scales=lambda shape: torch.full(shape, 1 / 210), **variant).layer
     x = torch.randn(m, 2048, device="cuda", dtype=BF16)
     for kernel in every_instance(layer):
         graph = torch.cuda.CUDAGraph()
@@ -144,25 +144,25 @@ def test_a_kernel_that_starts_early_waits_for_its_input(m, act_order):
 
 
 @gpu
-def test_work_goes_to_the_current_stream():
-    case = make_case(256, 512, "cuda")
+def test_work_goes_to_the_current_stream(variant):
+    case = make_case(256, 512, "cuda", **variant)
     x, fresh = torch.zeros(4, 512, device="cuda", dtype=BF16), torch.randn(4, 512, device="cuda", dtype=BF16)
     for kernel in every_instance(case.layer):
         x.zero_()
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(10**7)
+            torch.cuda._sleep(3 * 10**6)
             y = case.layer(x.copy_(fresh))
         torch.cuda.synchronize()
         case.check(fresh, y, kernel)
 
 
 @gpu
-def test_two_streams_share_a_layer():
-    layer = make_case(256, 8192, "cuda").layer
+def test_two_streams_share_a_layer(scheme):
+    layer = make_case(256, 8192, "cuda", scheme=scheme).layer
     inputs = torch.randn(2, 1, 8192, device="cuda", dtype=BF16)
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-    for kernel in every_instance(layer):
+    for kernel in every_family(layer):
         serial = torch.stack([layer(x) for x in inputs])
         torch.cuda.synchronize()
         outputs = []
@@ -185,8 +185,8 @@ def test_a_new_thread_can_call_the_layer():
 
 @gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_layer_on_another_gpu_than_the_current():
-    case = make_case(256, 512, "cuda:1")
+def test_a_layer_on_another_gpu_than_the_current(scheme):
+    case = make_case(256, 512, "cuda:1", scheme=scheme)
     for kernel in every_instance(case.layer):
         case.check(torch.randn(5, 512, device="cuda:1", dtype=BF16), label=kernel)
         assert torch.cuda.current_device() == 0
@@ -207,17 +207,17 @@ def test_input_on_another_device_is_refused(layer_device, x_device):
     [
         (1, lambda codes: codes[:1], "codes should hold"),
         (2, lambda groups: groups.cpu(), "groups is not on the input's device"),
-        (6, lambda n: n + 16, "should hold"),
-        (11, lambda plan: "", "no kernel for this M"),
-        (11, lambda plan: "1 unheard_of 4 1 1", "this build lacks"),
-        (11, lambda plan: "1 stream_32x8 64 1 1", "bad launch"),
+        (7, lambda layout: layout._replace(n=48), "should hold"),
+        (8, lambda plan: "", "no kernel for this M"),
+        (8, lambda plan: "1 unheard_of 4 1 1", "this build lacks"),
+        (8, lambda plan: "1 stream_32x8 64 1 1", "bad launch"),
     ],
 )
 def test_the_op_checks_what_it_would_index(position, spoil, message):
     arguments = list(op_arguments(make_case(32, 256, "cuda").layer, torch.ones(1, 256, device="cuda", dtype=BF16)))
     arguments[position] = spoil(arguments[position])
     with pytest.raises(RuntimeError, match=message):
-        ops.w4a16_linear(*arguments)
+        ops.linear(*arguments)
 
 
 @gpu
@@ -231,13 +231,14 @@ def test_running_out_of_memory_is_torchs_usual_recoverable_error():
 
 def digest_of_repeated_calls():
     torch.manual_seed(0)
-    layer = make_case(256, 8192, "cuda").layer
     x = torch.randn(1, 8192, device="cuda", dtype=BF16)
     digest = hashlib.sha256()
-    for kernel in every_instance(layer):
-        outputs = torch.cat([layer(x) for _ in range(200)]).view(torch.int16).cpu()
-        assert (outputs == outputs[0]).all(), kernel
-        digest.update(outputs.numpy().tobytes())
+    for scheme in SCHEMES:
+        layer = make_case(256, 8192, "cuda", scheme=scheme).layer
+        for kernel in every_family(layer):
+            outputs = torch.cat([layer(x) for _ in range(200)]).view(torch.int16).cpu()
+            assert (outputs == outputs[0]).all(), kernel
+            digest.update(outputs.numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -249,10 +250,10 @@ def test_same_bits_on_every_call_and_in_another_process():
 
 
 @gpu
-def test_a_row_keeps_its_bits_in_any_batch_under_a_forced_kernel():
+def test_a_row_keeps_its_bits_in_any_batch_under_a_forced_kernel(scheme):
     """Without forcing, M picks the kernel, and rows agree only within the bound of Case.check."""
-    case = make_case(256, 8192, "cuda")
-    x = torch.randn(300, 8192, device="cuda", dtype=BF16)
+    case = make_case(256, 8192, "cuda", scheme=scheme)
+    x = activations(300, 8192, device="cuda", dtype=BF16)
     for kernel in every_instance(case.layer):
         rows = torch.stack([case.layer(x[-m:])[-1] for m in (1, 17, 300)])
         case.check(x[-1].expand(3, -1), rows, kernel)

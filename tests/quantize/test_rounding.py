@@ -56,11 +56,24 @@ def test_degenerate_weights_stay_finite_and_zeros_stay_zero(scheme, kind, size):
         torch.testing.assert_close(result, weight.float(), rtol=2**-8, atol=0)
 
 
-def test_chunking_does_not_change_the_result(monkeypatch):
+@pytest.mark.parametrize(
+    ("scheme", "error"),
+    [("w8a16", 0.007), ("w8a8-int8", 0.009), ("fp8-block", 0.028), ("fp8-channel", 0.028), ("fp8-tensor", 0.028)],
+)
+def test_8_bit_weights_lose_only_their_rounding(device, scheme, error):
+    """int8 steps are absmax / 127, and err by step / sqrt(12); e4m3 keeps four bits, and errs by 2.7%."""
+    weight = torch.randn(200, 576, device=device)
+    weight[:128, :128] = 0
+    result = QuantLinear.from_float(linear_of(weight), scheme).dequantize()
+    assert (result - weight).norm() < error * weight.norm() and not result[:128, :128].any()
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-asym", "fp8-block", "fp8-tensor"])
+def test_chunking_does_not_change_the_result(monkeypatch, scheme):
     linear = nn.Linear(200, 37)
-    whole = QuantLinear.from_float(linear, "w4a16-asym").dequantize()
+    whole = QuantLinear.from_float(linear, scheme).dequantize()
     monkeypatch.setattr(rounding, "CHUNK_ELEMENTS", 1000)
-    assert torch.equal(QuantLinear.from_float(linear, "w4a16-asym").dequantize(), whole)
+    assert torch.equal(QuantLinear.from_float(linear, scheme).dequantize(), whole)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,102 @@
+// The arithmetic of activation quantization, shared by its own kernel and the GEMM that fuses it.
+// It matches qlinear/kernels/reference.py bit for bit.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <cfloat>
+
+#include "common/pairs.cuh"
+
+namespace qlinear {
+
+// The largest value and the negated smallest, both at least zero. A NaN anywhere makes both NaN.
+template <typename T>
+struct Extent {
+  Pair<T> both = as_pair<T>(0);
+
+  __device__ void include(const uint4& eight) {
+    const Pair<T> a = as_pair<T>(eight.x), b = as_pair<T>(eight.y), c = as_pair<T>(eight.z), d = as_pair<T>(eight.w);
+    const Pair<T> highs = __hmax2_nan(__hmax2_nan(a, b), __hmax2_nan(c, d));
+    const Pair<T> lows = __hneg2(__hmin2_nan(__hmin2_nan(a, b), __hmin2_nan(c, d)));
+    both = __hmax2_nan(both, __hmax2_nan(first_halves(highs, lows), second_halves(highs, lows)));
+  }
+
+  // Afterwards, each aligned run of kLanes lanes holds the extent of all of them.
+  template <int kLanes>
+  __device__ void share() {
+#pragma unroll
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+      both = __hmax2_nan(both, as_pair<T>(__shfl_xor_sync(~0u, as_bits(both), distance)));
+    }
+  }
+
+  __device__ bool finite() const { return widen(both).x <= FLT_MAX && widen(both).y <= FLT_MAX; }
+
+ private:
+  __device__ static Pair<T> first_halves(Pair<T> a, Pair<T> b) { return as_pair<T>(__byte_perm(as_bits(a), as_bits(b), 0x5410)); }
+  __device__ static Pair<T> second_halves(Pair<T> a, Pair<T> b) { return as_pair<T>(__byte_perm(as_bits(a), as_bits(b), 0x7632)); }
+};
+
+// Quantizes values that share a scale. A row that cannot be quantized gets a NaN scale, so it shows in y.
+template <typename T>
+struct Quantizer {
+  DType type;
+  float scale, zero, reciprocal;
+
+  __device__ Quantizer(const ActivationRule& rule, Extent<T> extent) : type(rule.type), zero(0.0f) {
+    const float2 reach = widen(extent.both);
+    if (rule.scope == Scope::kStatic) {
+      scale = isnan(reach.x) ? NAN : rule.range[0];  // infinities just saturate
+      zero = rule.range[1];
+    } else {
+      const float span = rule.asymmetric ? reach.x + reach.y : fmaxf(reach.x, reach.y);
+      const float levels = type == DType::kE4m3 ? 448.0f : rule.asymmetric ? 255.0f : 127.0f;
+      scale = extent.finite() ? fmaxf(span / levels, FLT_MIN) : NAN;
+      if (rule.asymmetric) zero = rintf(reach.y / scale) - 128.0f;
+    }
+    reciprocal = __frcp_rn(scale);
+  }
+
+  // Two 8-bit codes.
+  __device__ uint32_t codes(uint32_t pair) const {
+    const float2 values = divide(pair);
+    if (type == DType::kE4m3) return to_e4m3(values);
+    return __byte_perm(int(to_int8(values.x)), int(to_int8(values.y)), 0x0040) & 0xffff;
+  }
+
+  // The same, less the zero point, as two 16-bit floats.
+  __device__ uint32_t wide(uint32_t pair) const {
+    const float2 values = divide(pair);
+    if (type != DType::kE4m3) return as_bits(round_pair<T>(to_int8(values.x) - zero, to_int8(values.y) - zero));
+    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(to_e4m3(values), __NV_E4M3);
+    return kIsBf16<T> ? as_bits(round_pair<T>(widen(halves).x, widen(halves).y)) : as_bits(halves);
+  }
+
+  __device__ uint4 wide(const uint4& eight) const { return {wide(eight.x), wide(eight.y), wide(eight.z), wide(eight.w)}; }
+
+ private:
+  // 16-bit inputs often land on ties between codes, so a product with the reciprocal alone would round
+  // them differently from a division. One Newton step makes it the correctly rounded quotient.
+  __device__ float2 divide(uint32_t pair) const {
+    const auto quotient = [&](float value) {
+      const float rough = value * reciprocal;
+      return fabsf(rough) > 1024.0f ? rough : fmaf(fmaf(-rough, scale, value), reciprocal, rough);
+    };
+    return {quotient(widen(as_pair<T>(pair)).x), quotient(widen(as_pair<T>(pair)).y)};
+  }
+
+  __device__ float to_int8(float value) const { return fminf(fmaxf(rintf(value + zero), -128.0f), 127.0f); }
+
+  // Only the Hopper code quantizes to e4m3: elsewhere those schemes run weight-only.
+  __device__ static __nv_fp8x2_storage_t to_e4m3(float2 values) {
+#if __CUDA_ARCH__ >= 900
+    return __nv_cvt_float2_to_fp8x2(values, __NV_SATFINITE, __NV_E4M3);
+#else
+    __trap();
+    return 0;
+#endif
+  }
+};
+
+}  // namespace qlinear

@@ -1,0 +1,14 @@
+// Quantizes activations, for the kernels that do not do so themselves.
+#pragma once
+
+#include "common/problem.h"
+
+namespace qlinear {
+
+// Bytes of scratch memory that quantize_activations needs for this x.
+int64_t quantize_scratch_bytes(const Operand& x, const ActivationRule& rule, Form form);
+
+// Replaces problem.x with its quantized form in `scratch`, and sets problem.token_offsets where that has zero points.
+void quantize_activations(Problem& problem, Form form, uint8_t* scratch, int device, cudaStream_t stream);
+
+}  // namespace qlinear

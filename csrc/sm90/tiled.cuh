@@ -1,0 +1,60 @@
+// The stages, producers and output of the Hopper kernels that read tiled weights.
+//
+// The weights are the A operand (swap-AB), so they are converted in registers and tokens pad to 8 rather
+// than 64. Every consumer warp owns one strip of channels, for all the tokens of the tile.
+#pragma once
+
+#include "common/codes.cuh"
+#include "sm90/mma.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace qlinear::hopper {
+
+// A stage is [x | codes | groups]. x is kBoxes boxes of kTokens rows by 128 bytes.
+template <typename T, typename Codes, int kTokens, int kBoxes>
+struct TiledBody {
+  static constexpr int kOctets = kTokens / 8;
+  static constexpr bool kSplits = kTokens <= 128;
+  static constexpr int kArrivals = 2;
+  static constexpr int kBoxBytes = kTokens * kSwizzleBytes;
+  static constexpr int kCodesOffset = kBoxes * kBoxBytes;
+
+  __host__ __device__ static int groups_offset(int warps) { return kCodesOffset + warps * Codes::kBlockBytes; }
+
+  __device__ static void produce_weights(const Context& cta, const CUtensorMap&) {
+    if (!cute::elect_one_sync()) return;
+    const TiledWeight& weight = cta.problem.tiled;
+    cta.produce([&](Tile tile, int step, uint8_t* stage, Barrier& full) {
+      const int strips = min(cta.schedule.warps, cta.problem.strips - tile.strip);
+      const int code_bytes = strips * Codes::kBlockBytes, group_bytes = strips * weight.block_group_bytes();
+      full.arrive_and_expect_tx(code_bytes + group_bytes);
+      copy_bulk(stage + kCodesOffset, weight.codes_at(step, tile.strip), code_bytes, full, cta.weight_hint());
+      copy_bulk(stage + groups_offset(cta.schedule.warps), weight.groups_at(step, tile.strip), group_bytes, full, cta.weight_hint());
+    });
+  }
+
+  __device__ static void produce_activations(const Context& cta, const CUtensorMap& x) {
+    if (!cute::elect_one_sync()) return;
+    cta.produce([&](Tile tile, int step, uint8_t* stage, Barrier& full) {
+      full.arrive_and_expect_tx(kBoxes * box_rows(cta.problem.x, kTokens) * kSwizzleBytes);
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        copy_box(stage + box * kBoxBytes, x, step * kStepColumns + box * kStepColumns / kBoxes, tile.token, full);
+      }
+    });
+  }
+
+  __device__ static void store(const Context& cta, const OutputWriter<T>& output, float4 (&sums)[kOctets], float2 factors,
+                               int warp, int lane) {
+    if (!kSplits || cta.schedule.splits == 1) output.store_all(sums, factors);
+    else cta.reduce(sums, warp, lane, [&](int octet, const float4& total) { output.store(octet * 8, total, factors); });
+  }
+
+  template <typename Body>
+  static void launch(const Problem& problem, const Launch& launch) {
+    const int stage_bytes = groups_offset(launch.warps) + launch.warps * problem.tiled.block_group_bytes();
+    launch_pipeline<Body>(problem, launch, TileOrder(problem, launch.warps, kTokens), stage_bytes);
+  }
+};
+
+}  // namespace qlinear::hopper

@@ -1,0 +1,110 @@
+// Tiled int4 or int8 weights on the 16-bit tensor cores. Weights are scaled as they are converted, so one set
+// of sums serves all of K. 8-bit activations come as 16-bit floats, which hold their codes exactly.
+#pragma once
+
+#include "sm90/dequantize.cuh"
+#include "sm90/tiled.cuh"
+
+namespace qlinear::hopper {
+
+template <typename Dequantizer, int kTokens, int kMaxWarps_>
+struct Wgmma16 : TiledBody<typename Dequantizer::Element, typename Dequantizer::Codes, kTokens, 2> {
+  using T = typename Dequantizer::Element;
+  using Codes = typename Dequantizer::Codes;
+  using Base = TiledBody<T, Codes, kTokens, 2>;
+  using Base::kOctets;
+  static constexpr int kMaxWarps = kMaxWarps_;
+  static constexpr bool kWide = kTokens > 128;
+  // Slices converted while the previous batch multiplies. Two batches of fragments are live at once.
+  static constexpr int kBatch = kTokens <= 32 ? 4 : 2;
+
+  __device__ static void multiply_tile(float4 (&sums)[kOctets], Dequantizer dequantize, const Context& cta,
+                                       RingCursor& cursor, int warp, int lane) {
+    const TiledWeight& weight = cta.problem.tiled;
+    const int groups_offset = Base::groups_offset(cta.schedule.warps) + warp * weight.block_group_bytes();
+    int previous = -1;  // a stage is free once a batch of the next one has been issued and waited on
+
+    Fragment a[2][kBatch];
+    fence_registers(sums);
+#pragma unroll 1
+    for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
+      const uint8_t* stage = cta.stage(cursor);
+      const uint8_t* record = stage + groups_offset;
+      const uint64_t x = describe_tile(stage);
+      cta.await(cursor);
+      Codes codes;
+      codes.load(stage + Base::kCodesOffset + warp * Codes::kBlockBytes, lane);
+
+#pragma unroll
+      for (int batch = 0; batch < kSlices / kBatch; ++batch) {
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) {
+          const int slice = batch * kBatch + j;
+          if (slice == 0 || (slice == 4 && weight.groups_per_step >= 2) || (slice % 4 == 2 && weight.groups_per_step == 4)) {
+            dequantize.start_group(record, weight, lane);
+            record += weight.group_bytes;
+          }
+#pragma unroll
+          for (int i = 0; i < 4; ++i) a[batch % 2][j][i] = dequantize(codes, slice, i);
+          fence_registers(a[batch % 2][j]);
+        }
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) {
+          const int slice = batch * kBatch + j;
+          mma<T>(sums, a[batch % 2][j], x + (slice / 4 * Base::kBoxBytes + slice % 4 * 32) / 16);
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (batch == 0 && previous >= 0) cta.release(previous);
+      }
+      previous = cursor.stage;
+    }
+    cute::warpgroup_wait<0>();
+    fence_registers(sums);
+    cta.release(previous);
+  }
+
+  __device__ static void consume(const Context& cta, int warp, int lane) {
+    const TileOrder& tiles = cta.schedule.tiles;
+    const auto load_exponents = [&](int index) {
+      const int strip = min(tiles[min(index, tiles.count() - 1)].strip + warp, cta.problem.strips - 1);
+      return reinterpret_cast<const char2*>(cta.problem.tiled.exponents)[strip * kStripChannels / 2 + lane / 4];
+    };
+    char2 next_exponents = load_exponents(cta.first_tile);
+    await_previous_kernel();
+
+    RingCursor cursor;
+    for (int index = cta.first_tile; index < tiles.count(); index += cta.schedule.workers) {
+      const Tile tile = tiles[index];
+      const char2 exponents = next_exponents;
+      next_exponents = load_exponents(index + cta.schedule.workers);
+      const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
+      float4 sums[kOctets] = {};
+      multiply_tile(sums, Dequantizer(exponents), cta, cursor, warp, lane);
+      Base::store(cta, output, sums, Dequantizer::output_factors(exponents), warp, lane);
+    }
+  }
+
+  static void launch(const Problem& problem, const Launch& launch) { Base::template launch<Wgmma16>(problem, launch); }
+};
+
+template <typename T, typename Codes, int kTokens, int kMaxWarps>
+void launch_wgmma16(const Problem& problem, const Launch& launch) {
+  const TiledWeight& weight = problem.tiled;
+  if constexpr (std::is_same_v<Codes, Int4>) {
+    if (is_float(weight.zero_type)) return Wgmma16<FloatZero<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+  }
+  if (weight.scale_type != kDTypeOf<T>) return Wgmma16<SplitScale<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+  if constexpr (kIsBf16<T>) {
+    if (weight.zero_type == DType::kNone) return Wgmma16<FoldedScale<Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+  }
+  Wgmma16<NativeScale<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+}
+
+template <typename T, typename Codes, int kTokens, int kMaxWarps>
+constexpr Entry wgmma16() {
+  return {launch_wgmma16<T, Codes, kTokens, kMaxWarps>, Form::kWide};
+}
+
+}  // namespace qlinear::hopper

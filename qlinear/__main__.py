@@ -1,0 +1,3 @@
+from qlinear.cli import main
+
+main()

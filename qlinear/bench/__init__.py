@@ -1,0 +1,1 @@
+"""`qlinear bench`: the speed and error of quantized layers on this GPU, beside bf16."""
