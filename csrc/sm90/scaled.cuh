@@ -130,10 +130,7 @@ struct Scaled {
         for (int octet = 0; octet < kOctets; ++octet) store(octet, sums[0][octet]);
       } else {
         multiply_tile(sums, cta, cursor, warp, lane);
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          store_unswapped<Out>(cta.problem, sums[pass], tile.token + first_row(warp, pass), channel, lane);
-        }
+        store_unswapped<Out>(cta.problem, sums, tile.token + first_row(warp, 0), channel, lane);
       }
     }
   }

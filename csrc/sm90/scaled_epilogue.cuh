@@ -70,50 +70,66 @@ __device__ inline void transpose_in_quads(uint32_t (&words)[4], int lane) {
   }
 }
 
-// Rows are tokens. Lanes trade their pairs of channels so that each stores 16 bytes at a time.
-template <typename Out, int kOctets>
-__device__ inline void store_unswapped(const Problem& problem, float4 (&sums)[kOctets], int first_token, int first_channel, int lane) {
-  const int token = first_token + lane / 4, channel = first_channel + lane % 4 * 2;
-  if (problem.bias_type != DType::kNone || problem.token_offsets != nullptr) {
-    const float2 offsets = {token_offset(problem, token), token_offset(problem, token + 8)};
+// Rows are tokens, and a lane's passes lie 64 apart.
+template <int kPasses, int kOctets>
+__device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], int token, int channel) {
+  float2 offsets[kPasses];
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const ChannelTerms left(problem, channel + 8 * octet), right(problem, channel + 8 * octet + 1);
-      float4& four = sums[octet];
-      four = {left.add(problem, four.x, offsets.x), right.add(problem, four.y, offsets.x),
-              left.add(problem, four.z, offsets.y), right.add(problem, four.w, offsets.y)};
-    }
+  for (int pass = 0; pass < kPasses; ++pass) {
+    offsets[pass] = {token_offset(problem, token + 64 * pass), token_offset(problem, token + 64 * pass + 8)};
   }
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const ChannelTerms left(problem, channel + 8 * octet), right(problem, channel + 8 * octet + 1);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float4& four = sums[pass][octet];
+      four = {left.add(problem, four.x, offsets[pass].x), right.add(problem, four.y, offsets[pass].x),
+              left.add(problem, four.z, offsets[pass].y), right.add(problem, four.w, offsets[pass].y)};
+    }
+    if (octet % 8 == 7) __syncwarp();  // keeps the later loads from being hoisted, which would spill
+  }
+}
 
+// One of a lane's two rows. Where rows are aligned, lanes trade their pairs of channels and store 16 bytes each.
+template <typename Out, int kOctets>
+__device__ inline void store_row(const Problem& problem, const float4 (&sums)[kOctets], bool second, int token, int first_channel, int lane) {
+  Out* const row = static_cast<Out*>(problem.y) + int64_t(token) * problem.n + first_channel;
+  const int channels = token < problem.m ? problem.n - first_channel : 0;
+  const auto pair = [&](int octet) { return second ? float2{sums[octet].z, sums[octet].w} : float2{sums[octet].x, sums[octet].y}; };
   if constexpr (sizeof(Out) == 2) {
     if (problem.n % 8 == 0) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Out* const row = static_cast<Out*>(problem.y) + int64_t(token + 8 * half) * problem.n;
+      for (int first = 0; first < kOctets; first += 4) {
+        uint32_t words[4];
 #pragma unroll
-        for (int first = 0; first < kOctets; first += 4) {
-          uint32_t words[4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float4& four = sums[first + i];
-            words[i] = as_bits(half ? round_pair<Out>(four.z, four.w) : round_pair<Out>(four.x, four.y));
-          }
-          transpose_in_quads(words, lane);
-          const int start = first_channel + (first + lane % 4) * 8;
-          if (token + 8 * half < problem.m && start < problem.n) {
-            *reinterpret_cast<uint4*>(row + start) = {words[0], words[1], words[2], words[3]};
-          }
-        }
+        for (int i = 0; i < 4; ++i) words[i] = as_bits(round_pair<Out>(pair(first + i).x, pair(first + i).y));
+        transpose_in_quads(words, lane);
+        const int start = (first + lane % 4) * 8;
+        if (start < channels) *reinterpret_cast<uint4*>(row + start) = {words[0], words[1], words[2], words[3]};
       }
       return;
     }
   }
+  Out* const own = row + lane % 4 * 2;
+  const int room = channels - lane % 4 * 2;
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
-    store_one<Out>(problem, token, channel + 8 * octet, sums[octet].x);
-    store_one<Out>(problem, token, channel + 8 * octet + 1, sums[octet].y);
-    store_one<Out>(problem, token + 8, channel + 8 * octet, sums[octet].z);
-    store_one<Out>(problem, token + 8, channel + 8 * octet + 1, sums[octet].w);
+    if (8 * octet < room) own[8 * octet] = Out(pair(octet).x);
+    if (8 * octet + 1 < room) own[8 * octet + 1] = Out(pair(octet).y);
+  }
+}
+
+template <typename Out, int kPasses, int kOctets>
+__device__ inline void store_unswapped(const Problem& problem, float4 (&sums)[kPasses][kOctets], int first_token, int first_channel, int lane) {
+  const int token = first_token + lane / 4;
+  if (problem.bias_type != DType::kNone || problem.token_offsets != nullptr) {
+    add_channel_terms(problem, sums, token, first_channel + lane % 4 * 2);
+  }
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    store_row<Out>(problem, sums[pass], false, token + 64 * pass, first_channel, lane);
+    store_row<Out>(problem, sums[pass], true, token + 64 * pass + 8, first_channel, lane);
   }
 }
 
