@@ -69,8 +69,11 @@ def generate_instances(hopper: bool) -> list[Path]:
     for instance in listing["INSTANCES"]:
         if hopper or instance.streams:
             path = GENERATED / f"{instance.family}_{instance.codes}.cu"
-            head = f'#include "common/plan.h"\n#include "{listing["HEADERS"][instance.family]}"\n\nusing namespace qlinear;\n'
-            sources[path] = sources.get(path, head) + "".join(f"{instance.registration(out)}\n" for out in instance.outputs)
+            header = listing["HEADERS"][instance.family]
+            head = f'#include "common/plan.h"\n#include "{header}"\n\nusing namespace qlinear;\n'
+            sources[path] = sources.get(path, head) + "".join(
+                f"{instance.registration(out)}\n" for out in instance.outputs
+            )
     for path, text in sources.items():
         if not path.exists() or path.read_text() != text:  # an untouched file is not compiled again
             path.write_text(text)

@@ -70,8 +70,10 @@ Tensor allocate(const Tensor& like, const std::vector<int64_t>& shape, ScalarTyp
 // The data of a tensor that a kernel will index blindly.
 template <typename T>
 const T* checked_data(const MaybeTensor& tensor, const char* name, int64_t bytes, int device, int alignment = 16) {
-  STD_TORCH_CHECK(tensor && tensor->is_cuda() && tensor->get_device_index() == device, "qlinear: ", name, " is not on the input's device");
-  STD_TORCH_CHECK(tensor->numel() * int64_t(tensor->element_size()) == bytes, "qlinear: ", name, " should hold ", bytes, " bytes");
+  STD_TORCH_CHECK(tensor && tensor->is_cuda() && tensor->get_device_index() == device, "qlinear: ", name,
+                  " is not on the input's device");
+  STD_TORCH_CHECK(tensor->numel() * int64_t(tensor->element_size()) == bytes, "qlinear: ", name, " should hold ", bytes,
+                  " bytes");
   const void* data = tensor->const_data_ptr();
   STD_TORCH_CHECK(tensor->is_contiguous() && reinterpret_cast<uintptr_t>(data) % alignment == 0, "qlinear: ", name,
                   " must be contiguous and aligned to ", alignment, " bytes");
@@ -118,7 +120,8 @@ Operand plain_operand(const Tensor& values, const Tensor& scales, DType type, in
   Operand operand{checked_data<void>(values, "codes", int64_t(rows) * columns, device), type, rows, columns, columns};
   const int per_block = per_step ? ceil_div(columns, kStepColumns) : 1;
   const int64_t bytes = ceil_div<int64_t>(rows, block_rows) * per_block * sizeof(float);
-  operand.scales = {checked_data<float>(scales, "scales", bytes, device, sizeof(float)), int(std::min<int64_t>(block_rows, INT_MAX)), per_block, per_block > 1};
+  operand.scales = {checked_data<float>(scales, "scales", bytes, device, sizeof(float)),
+                    int(std::min<int64_t>(block_rows, INT_MAX)), per_block, per_block > 1};
   return operand;
 }
 
@@ -154,10 +157,12 @@ Operand readable_input(Tensor& x, const MaybeTensor& columns, int m, int device,
   return {out, input.type, m, width, width};
 }
 
-Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTensor& channels, const MaybeTensor& columns,
-              const MaybeTensor& input_range, const MaybeTensor& bias, const std::vector<int64_t>& fields, const std::string& plan) {
+Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTensor& channels,
+              const MaybeTensor& columns, const MaybeTensor& input_range, const MaybeTensor& bias,
+              const std::vector<int64_t>& fields, const std::string& plan) {
   const Layout layout(fields);
-  require(x.is_cuda() && x.dim() > 0 && layout.k > 0 && x.sizes().back() == layout.k, "the input must be a CUDA tensor of shape [..., K]");
+  require(x.is_cuda() && x.dim() > 0 && layout.k > 0 && x.sizes().back() == layout.k,
+          "the input must be a CUDA tensor of shape [..., K]");
   const DType x_type = float_type(x.scalar_type());
   require(size_of(x_type) == 2, "the input must be bfloat16 or float16");
   const int device = x.get_device_index();
@@ -168,13 +173,15 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   if (layout.tiled) {
     problem.tiled = tiled_weight(problem, layout, codes, groups, channels, device);
   } else {
-    problem.plain = plain_operand(codes, groups, layout.weight_type, problem.n, round_up<int>(layout.k, 16), layout.block_rows,
-                                  layout.group_size == kStepColumns, device);
-    if (layout.rule.asymmetric) problem.weight_sums = checked_data<float>(channels, "channels", layout.n * sizeof(float), device);
+    problem.plain = plain_operand(codes, groups, layout.weight_type, problem.n, round_up<int>(layout.k, 16),
+                                  layout.block_rows, layout.group_size == kStepColumns, device);
+    if (layout.rule.asymmetric)
+      problem.weight_sums = checked_data<float>(channels, "channels", layout.n * sizeof(float), device);
   }
   // Only Hopper has a kernel for e4m3 activations. Elsewhere they stay 16-bit, and the layer has said so.
   if (layout.rule.type != DType::kE4m3 || device_traits(device).hopper) problem.rule = layout.rule;
-  if (problem.rule.scope == Scope::kStatic) problem.rule.range = checked_data<float>(input_range, "input_range", 2 * sizeof(float), device);
+  if (problem.rule.scope == Scope::kStatic)
+    problem.rule.range = checked_data<float>(input_range, "input_range", 2 * sizeof(float), device);
 
   std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
   shape.back() = layout.n;
@@ -185,7 +192,8 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   const cudaStream_t stream = current_stream(device);
   const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, device, stream);
   const Form form = choice.entry.form;
-  require(problem.rule.type != DType::kNone || form == Form::kWide, "this kernel needs a scheme with 8-bit activations");
+  require(problem.rule.type != DType::kNone || form == Form::kWide,
+          "this kernel needs a scheme with 8-bit activations");
   problem.x = readable_input(x, columns, problem.m, device, stream);
   MaybeTensor scratch;
   if (problem.rule.type != DType::kNone && form != Form::kRaw) {
@@ -196,8 +204,9 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   return y;
 }
 
-Tensor scaled_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b, const MaybeTensor& bias,
-                 const std::vector<int64_t>& blocks, ScalarType out_type, const std::string& plan) {
+Tensor scaled_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b,
+                 const MaybeTensor& bias, const std::vector<int64_t>& blocks, ScalarType out_type,
+                 const std::string& plan) {
   require(a.is_cuda() && a.dim() == 2 && b.dim() == 2 && blocks.size() == 4, "a and b must be CUDA matrices");
   const int device = a.get_device_index();
   const DeviceGuard guard(device);
@@ -205,9 +214,12 @@ Tensor scaled_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const 
   Tensor y = allocate(a, {problem.m, problem.n}, out_type);
   if (problem.m == 0) return y;
   problem.y = y.mutable_data_ptr();
-  problem.x = plain_operand(a, scale_a, DType::kE4m3, problem.m, a.size(1), blocks[0], blocks[1] == kStepColumns, device);
-  problem.plain = plain_operand(b, scale_b, DType::kE4m3, problem.n, a.size(1), blocks[2], blocks[3] == kStepColumns, device);
-  const Choice choice = look_up(plan, {DType::kE4m3, false, float_type(out_type)}, problem.m, device, current_stream(device));
+  problem.x =
+      plain_operand(a, scale_a, DType::kE4m3, problem.m, a.size(1), blocks[0], blocks[1] == kStepColumns, device);
+  problem.plain =
+      plain_operand(b, scale_b, DType::kE4m3, problem.n, a.size(1), blocks[2], blocks[3] == kStepColumns, device);
+  const Choice choice =
+      look_up(plan, {DType::kE4m3, false, float_type(out_type)}, problem.m, device, current_stream(device));
   require(choice.entry.form == Form::kBytes, "this kernel cannot take quantized activations");
   choice.entry.run(problem, choice.launch);
   return y;

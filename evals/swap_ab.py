@@ -35,7 +35,10 @@ def main() -> None:
         for model, layers in LAYERS.items():
             by_batch = map(statistics.geometric_mean, zip(*(speedups(scheme, n, k) for n, k in layers), strict=True))
             means = list(by_batch)
-            print(f"{scheme:<12}{model:<12}" + "".join(f"{mean:>7.2f}" for mean in (*means, statistics.geometric_mean(means))))
+            print(
+                f"{scheme:<12}{model:<12}"
+                + "".join(f"{mean:>7.2f}" for mean in (*means, statistics.geometric_mean(means)))
+            )
 
 
 if __name__ == "__main__":

@@ -59,7 +59,10 @@ def measure(path: Path, schemes: list[str]) -> None:
     for scheme, (n, k) in itertools.product(schemes, FITTED_LAYERS + HELD_OUT_LAYERS):
         layers = cold_copies(QuantLinear.from_float(random_linear(n, k), scheme), most=24)
         gpu, shape = layers[0]._target()
-        rows += [{"scheme": scheme, "n": n, "k": k, "shape": shape, "m": m, "times": time_kernels(layers, m)} for m in BATCHES]
+        rows += [
+            {"scheme": scheme, "n": n, "k": k, "shape": shape, "m": m, "times": time_kernels(layers, m)}
+            for m in BATCHES
+        ]
         path.write_text(json.dumps({"gpu": gpu, "rows": rows}))
 
 

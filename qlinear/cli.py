@@ -34,12 +34,25 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--shapes", nargs="+", type=_shape, default=LLAMA_8B_SHAPES, metavar="NxK", help="default: Llama-3 8B's layers")
+    source.add_argument(
+        "--shapes", nargs="+", type=_shape, default=LLAMA_8B_SHAPES, metavar="NxK", help="default: Llama-3 8B's layers"
+    )
     source.add_argument("--model", help="take the shapes from this model's config (a hub name or a folder)")
-    parser.add_argument("--schemes", nargs="+", choices=presets(), default=list(presets()), metavar="SCHEME", help=f"default: all of {', '.join(presets())}")
+    parser.add_argument(
+        "--schemes",
+        nargs="+",
+        choices=presets(),
+        default=list(presets()),
+        metavar="SCHEME",
+        help=f"default: all of {', '.join(presets())}",
+    )
     parser.add_argument("--group-size", type=int, help="default: each preset's")
-    parser.add_argument("--batches", nargs="+", type=_positive, default=[1, 16, 128, 4096], metavar="M", help="default: %(default)s")
-    parser.add_argument("--spaced", action="store_true", help="put a tiny ordinary kernel before each call, as a model does")
+    parser.add_argument(
+        "--batches", nargs="+", type=_positive, default=[1, 16, 128, 4096], metavar="M", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--spaced", action="store_true", help="put a tiny ordinary kernel before each call, as a model does"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="save a chart, as .png, .svg or .pdf")
     parser.set_defaults(run=_bench)

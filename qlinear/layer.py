@@ -39,7 +39,14 @@ class QuantLinear(nn.Module):
     bias: nn.Parameter | None
     _planned_device: torch.device | None
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, scheme: Scheme, static: StaticRange | None, float_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Tensor | None,
+        scheme: Scheme,
+        static: StaticRange | None,
+        float_dtype: torch.dtype,
+    ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.values.shape
         self.scheme = scheme
@@ -158,7 +165,18 @@ class QuantLinear(nn.Module):
                 return reference.linear(x, self._packed(), bias)
             if x.device != self._planned_device:  # no kernels here, or a hook moved the buffers behind our back
                 self._make_plan()
-        return ops.call(ops.linear, x, codes, self.groups, self.channels, self.columns, self.input_range, bias, self._layout, self._plan)
+        return ops.call(
+            ops.linear,
+            x,
+            codes,
+            self.groups,
+            self.channels,
+            self.columns,
+            self.input_range,
+            bias,
+            self._layout,
+            self._plan,
+        )
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
     def _report_reference(self) -> None:

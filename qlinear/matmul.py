@@ -76,7 +76,13 @@ def _checked_scales(operand: Tensor, scales: Tensor, block: tuple[int, int], nam
 # An op of its own, so that torch.compile leaves the planning to run time.
 @torch.library.custom_op("qlinear::scaled_mm", mutates_args=())
 def _scaled_mm(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, blocks: list[int], out_dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    blocks: list[int],
+    out_dtype: torch.dtype,
 ) -> Tensor:
     (n, k), sizes = b.shape, (*a.shape, *b.shape)
     blocks = [max(1, length) if size == ALL else size for size, length in zip(blocks, sizes, strict=True)]
@@ -100,7 +106,15 @@ def _scaled_mm(
 
 
 @_scaled_mm.register_fake
-def _(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, blocks: list[int], out_dtype: torch.dtype) -> Tensor:
+def _(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    blocks: list[int],
+    out_dtype: torch.dtype,
+) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[0], dtype=out_dtype)
 
 

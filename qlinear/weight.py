@@ -112,7 +112,9 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
         f"them itself. Unpack packed codes first, and subtract {-low} from unsigned ones and their zero points"
     )
     if values.is_floating_point() and values.element_size() > 1:
-        raise TypeError(f"values must be {scheme.weights} codes, not {values.dtype}; QuantLinear.from_float takes floats")
+        raise TypeError(
+            f"values must be {scheme.weights} codes, not {values.dtype}; QuantLinear.from_float takes floats"
+        )
     if scheme.weights == "e4m3":
         require_e4m3(values, f"values for {scheme.name}")
     elif values.is_floating_point():
@@ -125,7 +127,9 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
         if (values.view(torch.uint8) & 0x7F).max() == 0x7F:
             raise ValueError("NaN in values")
     elif int(values.min()) < low or int(values.max()) > high:
-        raise ValueError(f"values span {int(values.min())}..{int(values.max())}, as packed or unsigned codes would. {remedy}")
+        raise ValueError(
+            f"values span {int(values.min())}..{int(values.max())}, as packed or unsigned codes would. {remedy}"
+        )
     return values
 
 
@@ -139,7 +143,10 @@ def _checked_zeros(zeros: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
             raise TypeError(f"{scheme.name} takes integer zeros, not {zeros.dtype}; only w4a16 takes float ones")
         return stored_floats(zeros, "zeros")
     if not zeros.dtype.is_signed or zeros.is_complex():
-        raise TypeError(f"zeros must be signed like the values, not {zeros.dtype}; subtract {-scheme.code_range[0]} from unsigned ones")
+        raise TypeError(
+            f"zeros must be signed like the values, not {zeros.dtype}; "
+            f"subtract {-scheme.code_range[0]} from unsigned ones"
+        )
     if int(zeros.min()) < -128 or int(zeros.max()) > 127:
         raise ValueError("integer zeros must be unpacked and lie in -128..127")
     return zeros.to(torch.int8)

@@ -116,7 +116,7 @@ def make_case(
 
 
 def activations(*shape, device, dtype):
-    """Random x whose largest element is in its last row, so that every batch that ends there shares a per-tensor scale."""
+    """Random x whose largest element is in its last row, so that batches that end there share a per-tensor scale."""
     x = torch.randn(*shape, device=device, dtype=dtype).clamp_(-5, 5)
     x.view(-1)[-1:] = 5.5
     return x
@@ -127,7 +127,9 @@ def constant_layer(n, k, code, scales, device, scheme="w4a16", **options):
     values = torch.full((n, k), code, device=device).to(E4M3 if SCHEMES[scheme][0] == "e4m3" else torch.int8)
     rows = {1: n, -1: 1, 128: -(-n // 128)}[SCHEMES[scheme][1]]
     group_size = -1 if len(scales) == 1 else 128
-    return QuantLinear.from_quantized(values, scales.to(device).expand(rows, -1), scheme=scheme, group_size=group_size, **options)
+    return QuantLinear.from_quantized(
+        values, scales.to(device).expand(rows, -1), scheme=scheme, group_size=group_size, **options
+    )
 
 
 def every_kernel(layer):

@@ -43,11 +43,15 @@ def test_every_pair_of_granularities(device, block_a, block_b):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize(("block_a", "block_b"), [("group", "block"), ("row", "block"), ("odd group", "row"), ("tensor", "group")])
+@pytest.mark.parametrize(
+    ("block_a", "block_b"), [("group", "block"), ("row", "block"), ("odd group", "row"), ("tensor", "group")]
+)
 def test_every_kernel(hopper, monkeypatch, out_dtype, block_a, block_b):
     (m, n, k), blocks = (300, 264, 1100), (BLOCKS[block_a], BLOCKS[block_b])
     (a, scale_a, left), (b, scale_b, right) = operand(m, k, blocks[0], "cuda"), operand(n, k, blocks[1], "cuda")
-    families = plain_families(n, k, *(length if size == -1 else size for size, length in zip(blocks[1], (n, k), strict=True)))
+    families = plain_families(
+        n, k, *(length if size == -1 else size for size, length in zip(blocks[1], (n, k), strict=True))
+    )
     for kernel in usable_kernels(ops.describe_gpu(0), Shape("PlainE4m3", families, 17, 9, PLAIN_BLOCK_BYTES)).values():
         monkeypatch.setattr(matmul, "_plan", lambda *_, kernel=kernel: plan.encode([(1, kernel)]))
         y = scaled_mm(a, b, scale_a, scale_b, *blocks, out_dtype=out_dtype)
@@ -59,7 +63,10 @@ def test_every_kernel(hopper, monkeypatch, out_dtype, block_a, block_b):
 @pytest.mark.parametrize("m", [4, 64, 1024])
 @pytest.mark.parametrize(("block_a", "block_b"), [("tensor", "tensor"), ("row", "row"), ("group", "block")])
 def test_agrees_with_torch(hopper, m, block_a, block_b):
-    (a, scale_a, left), (b, scale_b, right) = operand(m, 2048, BLOCKS[block_a], "cuda"), operand(512, 2048, BLOCKS[block_b], "cuda")
+    (a, scale_a, left), (b, scale_b, right) = (
+        operand(m, 2048, BLOCKS[block_a], "cuda"),
+        operand(512, 2048, BLOCKS[block_b], "cuda"),
+    )
     column_major = scale_a.T.contiguous().T if block_a == "group" else scale_a
     theirs = torch._scaled_mm(a, b.T, column_major, scale_b.T, out_dtype=torch.bfloat16)
     ours = scaled_mm(a, b, column_major, scale_b, BLOCKS[block_a], BLOCKS[block_b])

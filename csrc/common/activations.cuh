@@ -34,8 +34,12 @@ struct Extent {
   __device__ bool finite() const { return widen(both).x <= FLT_MAX && widen(both).y <= FLT_MAX; }
 
  private:
-  __device__ static Pair<T> first_halves(Pair<T> a, Pair<T> b) { return as_pair<T>(__byte_perm(as_bits(a), as_bits(b), 0x5410)); }
-  __device__ static Pair<T> second_halves(Pair<T> a, Pair<T> b) { return as_pair<T>(__byte_perm(as_bits(a), as_bits(b), 0x7632)); }
+  __device__ static Pair<T> first_halves(Pair<T> a, Pair<T> b) {
+    return as_pair<T>(__byte_perm(as_bits(a), as_bits(b), 0x5410));
+  }
+  __device__ static Pair<T> second_halves(Pair<T> a, Pair<T> b) {
+    return as_pair<T>(__byte_perm(as_bits(a), as_bits(b), 0x7632));
+  }
 };
 
 // Quantizes values that share a scale. A row that cannot be quantized gets a NaN scale, so it shows in y.
@@ -58,24 +62,32 @@ struct Quantizer {
     reciprocal = __frcp_rn(scale);
   }
 
-  // Two 8-bit codes.
-  __device__ uint32_t codes(uint32_t pair) const {
-    const float2 values = divide(pair);
-    if (type == DType::kE4m3) return to_e4m3(values);
-    return __byte_perm(int(to_int8(values.x)), int(to_int8(values.y)), 0x0040) & 0xffff;
+  // Eight values as four pairs of 8-bit codes, each in the low half of a word.
+  __device__ uint4 codes(const uint4& eight) const {
+    if (type == DType::kE4m3) return convert(eight, [](float2 values) -> uint32_t { return to_e4m3(values); });
+    return convert(eight,
+                   [&](float2 values) { return __byte_perm(int(to_int8(values.x)), int(to_int8(values.y)), 0x40); });
   }
 
-  // The same, less the zero point, as two 16-bit floats.
-  __device__ uint32_t wide(uint32_t pair) const {
-    const float2 values = divide(pair);
-    if (type != DType::kE4m3) return as_bits(round_pair<T>(to_int8(values.x) - zero, to_int8(values.y) - zero));
-    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(to_e4m3(values), __NV_E4M3);
-    return kIsBf16<T> ? as_bits(round_pair<T>(widen(halves).x, widen(halves).y)) : as_bits(halves);
+  // Eight values as codes less the zero point, in the type that they came in.
+  __device__ uint4 wide(const uint4& eight) const {
+    if (type == DType::kE4m3) {
+      return convert(eight, [](float2 values) {
+        const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(to_e4m3(values), __NV_E4M3);
+        return kIsBf16<T> ? as_bits(round_pair<T>(widen(halves).x, widen(halves).y)) : as_bits(halves);
+      });
+    }
+    return convert(eight, [&](float2 values) {
+      return as_bits(round_pair<T>(to_int8(values.x) - zero, to_int8(values.y) - zero));
+    });
   }
-
-  __device__ uint4 wide(const uint4& eight) const { return {wide(eight.x), wide(eight.y), wide(eight.z), wide(eight.w)}; }
 
  private:
+  template <typename Encode>
+  __device__ uint4 convert(const uint4& eight, Encode encode) const {
+    return {encode(divide(eight.x)), encode(divide(eight.y)), encode(divide(eight.z)), encode(divide(eight.w))};
+  }
+
   // 16-bit inputs often land on ties between codes, so a product with the reciprocal alone would round
   // them differently from a division. One Newton step makes it the correctly rounded quotient.
   __device__ float2 divide(uint32_t pair) const {

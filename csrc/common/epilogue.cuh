@@ -52,59 +52,48 @@ class OutputWriter {
     }
   }
 
-  // Writes sums * token scales * factors + bias for the 8 tokens that start `offset` tokens into the tile.
-  __device__ void store(int offset, float4 sums, float2 factors) const {
-    if (problem_.x.scales.data != nullptr) apply_token_scales(offset, sums);
-    store_checked(offset, sums, factors);
-  }
-
-  // The same for a whole tile, without bounds checks when it lies inside y.
+  // Writes sums * token scales * factors + bias, from the token that lies `offset` into the tile.
   template <int kOctets>
-  __device__ void store_all(float4 (&sums)[kOctets], float2 factors) const {
-    if (problem_.x.scales.data != nullptr) {
-#pragma unroll
-      for (int j = 0; j < kOctets; ++j) apply_token_scales(8 * j, sums[j]);
+  __device__ void store(int offset, const float4 (&sums)[kOctets], float2 factors) const {
+    const int token = token_ + offset;
+    Pair<T> pairs[2 * kOctets];
+    if (problem_.x.scales.data == nullptr) {
+      finish(pairs, sums, factors, [](int) { return 1.0f; });
+    } else {
+      finish(pairs, sums, factors, [&](int row) { return *token_scale(token + row); });
     }
-    if (problem_.n % 2 != 0 || channel_ >= problem_.n || problem_.m - token_ < 8 * kOctets - 6) {
+
+    const int rows = channel_ < problem_.n ? problem_.m - token : 0;
+    const auto for_each_row = [&](auto write) {
+      T* out = static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_;
 #pragma unroll
-      for (int j = 0; j < kOctets; ++j) store_checked(8 * j, sums[j], factors);
-      return;
-    }
-    Pair<T>* out = reinterpret_cast<Pair<T>*>(address(token_));
-    const int64_t row = problem_.n / 2;
-#pragma unroll
-    for (int j = 0; j < kOctets; ++j, out += 8 * row) {
-      out[0] = finish(sums[j].x, sums[j].z, factors);
-      out[row] = finish(sums[j].y, sums[j].w, factors);
+      for (int j = 0; j < kOctets; ++j, out += 8 * problem_.n) {
+        if (8 * j < rows) write(out, pairs[2 * j]);
+        if (8 * j + 1 < rows) write(out + problem_.n, pairs[2 * j + 1]);
+      }
+    };
+    if (problem_.n % 2 == 0) {
+      for_each_row([](T* out, Pair<T> pair) { *reinterpret_cast<Pair<T>*>(out) = pair; });
+    } else {
+      for_each_row([](T* out, Pair<T> pair) { out[0] = pair.x; });
+      if (channel_ + 1 < problem_.n) for_each_row([](T* out, Pair<T> pair) { out[1] = pair.y; });
     }
   }
 
  private:
   __device__ const float* token_scale(int token) const { return problem_.x.scales.data + min(token, problem_.m - 1); }
 
-  __device__ void apply_token_scales(int offset, float4& sums) const {
-    scale_tokens(sums, {*token_scale(token_ + offset), *token_scale(token_ + offset + 1)});
-  }
-
-  __device__ Pair<T> finish(float first, float second, float2 factors) const {
-    return round_pair<T>(fmaf(first, factors.x, bias_[0].value(problem_)), fmaf(second, factors.y, bias_[1].value(problem_)));
-  }
-
-  __device__ T* address(int token) const { return static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_; }
-
-  __device__ void store_checked(int offset, const float4& sums, float2 factors) const {
-    store_token(token_ + offset, finish(sums.x, sums.z, factors));
-    store_token(token_ + offset + 1, finish(sums.y, sums.w, factors));
-  }
-
-  __device__ void store_token(int token, Pair<T> pair) const {
-    if (token >= problem_.m || channel_ >= problem_.n) return;
-    T* out = address(token);
-    if (problem_.n % 2 == 0) {
-      *reinterpret_cast<Pair<T>*>(out) = pair;
-    } else {
-      out[0] = pair.x;
-      if (channel_ + 1 < problem_.n) out[1] = pair.y;
+  template <int kOctets, typename RowScale>
+  __device__ void finish(Pair<T> (&pairs)[2 * kOctets], const float4 (&sums)[kOctets], float2 factors,
+                         RowScale row_scale) const {
+    const float2 bias = {bias_[0].value(problem_), bias_[1].value(problem_)};
+    const auto round = [&](float first, float second, float scale) {
+      return round_pair<T>(fmaf(first * scale, factors.x, bias.x), fmaf(second * scale, factors.y, bias.y));
+    };
+#pragma unroll
+    for (int j = 0; j < kOctets; ++j) {
+      pairs[2 * j] = round(sums[j].x, sums[j].z, row_scale(8 * j));
+      pairs[2 * j + 1] = round(sums[j].y, sums[j].w, row_scale(8 * j + 1));
     }
   }
 

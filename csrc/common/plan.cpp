@@ -13,7 +13,9 @@ namespace {
 
 using Key = std::tuple<std::string_view, DType, bool, DType>;
 
-Key key_of(std::string_view name, Signature signature) { return {name, signature.weight, signature.tiled, signature.output}; }
+Key key_of(std::string_view name, Signature signature) {
+  return {name, signature.weight, signature.tiled, signature.output};
+}
 
 std::map<Key, Entry>& entries() {
   static std::map<Key, Entry> registered;
@@ -35,7 +37,9 @@ const char* find_choice(const char* line, int m) {
 
 }  // namespace
 
-Registration::Registration(const char* name, Signature signature, Entry entry) { entries()[key_of(name, signature)] = entry; }
+Registration::Registration(const char* name, Signature signature, Entry entry) {
+  entries()[key_of(name, signature)] = entry;
+}
 
 Choice look_up(const std::string& plan, Signature signature, int m, int device, cudaStream_t stream) {
   const char* choice = find_choice(plan.c_str(), m);

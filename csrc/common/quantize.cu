@@ -77,10 +77,9 @@ __device__ void store_codes(const Job& job, int64_t index, const Quantizer<T>& q
     reinterpret_cast<uint4*>(job.codes + 2 * index)[1] = quantizer.wide(high);
     return;
   }
-  const uint32_t pairs[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-  uint32_t codes[8], words[4];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) codes[i] = quantizer.codes(pairs[i]);
+  const uint4 near = quantizer.codes(low), far = quantizer.codes(high);
+  const uint32_t codes[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
+  uint32_t words[4];
 #pragma unroll
   for (int t = 0; t < 4; ++t) {
     // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
@@ -96,7 +95,8 @@ __global__ void __launch_bounds__(kThreads, 6) quantize_kernel(const __grid_cons
   await_previous_kernel();
   Extent<T> whole;
   if (!kPerGroup && job.rule.scope == Scope::kTensor) {
-    for (int i = threadIdx.x; i < job.surveyors; i += kThreads) whole.both = __hmax2(whole.both, as_pair<T>(job.extents[i]));
+    for (int i = threadIdx.x; i < job.surveyors; i += kThreads)
+      whole.both = __hmax2(whole.both, as_pair<T>(job.extents[i]));
     whole = share_in_cta(whole);
   }
 

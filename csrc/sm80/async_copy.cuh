@@ -14,7 +14,8 @@ __device__ inline void copy_async(uint8_t* shared, const void* global, bool insi
 }
 
 __device__ inline void copy_float_async(float* shared, const float* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global)
+               : "memory");
 }
 
 template <int kMostBytes>

@@ -29,7 +29,8 @@ struct Config {
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr int kCodeBytes = kStrips * Codes::kBlockBytes;
   // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
-  static constexpr int kResidents = std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
+  static constexpr int kResidents =
+      std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
   static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
   static_assert(kStrips <= 4, "every strip needs a warp to write it");
   static_assert(!kFused || kOctets == 1, "FusedQuantizer keeps 8 rows");
@@ -61,7 +62,8 @@ __device__ inline void add_scaled(float4 (&into)[kStrips][kOctets], Part part, f
   float2 pairs[kStrips];
   const auto load_as = [&](DType known) {
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) pairs[strip] = load_float_pair(factors + strip * strip_stride, known, lane / 4);
+    for (int strip = 0; strip < kStrips; ++strip)
+      pairs[strip] = load_float_pair(factors + strip * strip_stride, known, lane / 4);
   };
   if (type == DType::kBFloat16) load_as(DType::kBFloat16);
   else if (type == DType::kFloat16) load_as(DType::kFloat16);
@@ -141,7 +143,9 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
 #pragma unroll
       for (int strip = 0; strip < C::kStrips; ++strip) scale_tokens(partial[strip][0], token_scales);
     }
-    add_scaled(sums, [&](int strip, int octet) { return partial[strip][octet]; }, 1.0f, scales, strip_stride, scale_type, lane);
+    add_scaled(
+        sums, [&](int strip, int octet) { return partial[strip][octet]; }, 1.0f, scales, strip_stride, scale_type,
+        lane);
   }
 }
 
@@ -171,7 +175,8 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
     ring.commit();
   }
   const OutputWriter<T> output(problem, tile.strip + warp % C::kStrips, tile.token, lane);
-  std::conditional_t<C::kFused, FusedQuantizer<T>, NoQuantizer> quantizer(problem, ledgers, tile, rows, warp, warps, lane);
+  std::conditional_t<C::kFused, FusedQuantizer<T>, NoQuantizer> quantizer(problem, ledgers, tile, rows, warp, warps,
+                                                                          lane);
 
   // Main loop.
   float4 sums[C::kStrips][C::kOctets] = {};
@@ -209,14 +214,16 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
       for (int i = 0; i < 4; ++i) accumulate(total, slot(first + i, warp % C::kStrips, octet));
     }
     constexpr float kFactor = 1 / Centering<T, typename C::Codes>::kUnit;
-    output.store(octet * 8, total, {kFactor, kFactor});
+    output.store(octet * 8, {total}, {kFactor, kFactor});
   }
 }
 
 template <typename C>
 void launch_config(const Problem& problem, const Launch& launch) {
-  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits == 1, "bad launch of the stream kernel");
-  require(C::kFused ? problem.rule.type != DType::kNone && problem.rule.scope != Scope::kTensor : problem.x.scales.step_stride == 0,
+  require(launch.warps % 4 == 0 && launch.warps <= C::kMaxWarps && launch.splits == 1,
+          "bad launch of the stream kernel");
+  require(C::kFused ? problem.rule.type != DType::kNone && problem.rule.scope != Scope::kTensor
+                    : problem.x.scales.step_stride == 0,
           "the stream kernel cannot serve this kind of activation scale");
   const TileOrder tiles(problem, C::kStrips, C::kTokens);
 
@@ -237,8 +244,10 @@ void launch_config(const Problem& problem, const Launch& launch) {
 template <typename T, typename Codes, bool kFused, int kChannels, int kTokens, int kMaxWarps>
 void launch_groups(const Problem& problem, const Launch& launch) {
   if constexpr (Codes::kTiled) {
-    if (problem.tiled.groups_per_step == 2) return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 2>>(problem, launch);
-    if (problem.tiled.groups_per_step == 4) return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 4>>(problem, launch);
+    if (problem.tiled.groups_per_step == 2)
+      return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 2>>(problem, launch);
+    if (problem.tiled.groups_per_step == 4)
+      return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 4>>(problem, launch);
   }
   launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 1>>(problem, launch);
 }

@@ -13,7 +13,10 @@ class FusedQuantizer {
  public:
   // The whole CTA must call this: it finds the extent of each row.
   __device__ FusedQuantizer(const Problem& problem, Ledger* ledgers, Tile tile, int rows, int warp, int warps, int lane)
-      : rule_(problem.rule), rows_(rows), lane_(lane), kept_(problem.rule, survey(problem, ledgers, tile, rows, warp, warps, lane)) {}
+      : rule_(problem.rule),
+        rows_(rows),
+        lane_(lane),
+        kept_(problem.rule, survey(problem, ledgers, tile, rows, warp, warps, lane)) {}
 
   // Turns a stage's x into codes, in place. Returns the scales of the lane's two tokens for this step.
   __device__ float2 quantize(uint8_t* x) {
@@ -42,7 +45,8 @@ class FusedQuantizer {
   }
 
  private:
-  __device__ static Extent<T> survey(const Problem& problem, Ledger* ledgers, Tile tile, int rows, int warp, int warps, int lane) {
+  __device__ static Extent<T> survey(const Problem& problem, Ledger* ledgers, Tile tile, int rows, int warp, int warps,
+                                     int lane) {
     Extent<T> whole;
     if (problem.rule.scope == Scope::kGroup) return whole;
 #pragma unroll 1

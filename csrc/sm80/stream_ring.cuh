@@ -40,9 +40,16 @@ class WarpRing {
 #endif
 
  public:
-  __device__ WarpRing(const Problem& problem, const RingShape& shape, uint8_t* stages, Ledger& ledger, Tile tile, int rows,
-                      int warp, int warps, int lane)
-      : problem_(problem), shape_(shape), stages_(stages), barriers_(ledger.weights_arrived), rows_(rows), warps_(warps), lane_(lane), step_(warp) {
+  __device__ WarpRing(const Problem& problem, const RingShape& shape, uint8_t* stages, Ledger& ledger, Tile tile,
+                      int rows, int warp, int warps, int lane)
+      : problem_(problem),
+        shape_(shape),
+        stages_(stages),
+        barriers_(ledger.weights_arrived),
+        rows_(rows),
+        warps_(warps),
+        lane_(lane),
+        step_(warp) {
     strip_ = tile.strip;
     strips_ = min(C::kStrips, problem.strips - tile.strip);
     column_ = warp * kStepColumns + lane % 16 * 8;

@@ -22,7 +22,8 @@ struct FoldedScale {
   __device__ static int gain_exponent(int exponent) { return min(127, 130 - exponent); }
 
   __device__ explicit FoldedScale(char2 exponents) {
-    gains = round_pair<bf16>(power_of_two(gain_exponent(exponents.x)), power_of_two(gain_exponent(exponents.y) - Codes::kSecondShift));
+    gains = round_pair<bf16>(power_of_two(gain_exponent(exponents.x)),
+                             power_of_two(gain_exponent(exponents.y) - Codes::kSecondShift));
   }
   __device__ static float2 output_factors(char2 exponents) {
     return {power_of_two(min(127, 133 - gain_exponent(exponents.x))),
@@ -34,8 +35,7 @@ struct FoldedScale {
     offsets = __hmul2(scales, as_pair<bf16>(kMinusBias));
   }
   __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {
-    return as_bits(
-        __hfma2(as_pair<bf16>(codes.select(slice, i)), broadcast(scales, i % 2), broadcast(offsets, i % 2)));
+    return as_bits(__hfma2(as_pair<bf16>(codes.select(slice, i)), broadcast(scales, i % 2), broadcast(offsets, i % 2)));
   }
 };
 

@@ -27,13 +27,15 @@ __device__ inline void expand_mma(Sum* sums, bool accumulate, std::index_sequenc
 // `a` is a Fragment or a tile's descriptor. `sums` holds float4, or uint4 for int8.
 template <typename T, typename Four, int kOctets, typename A>
 __device__ inline void mma(Four (&sums)[kOctets], const A& a, uint64_t b, bool accumulate = true) {
-  using X = std::conditional_t<kIsBf16<T>, cute::bfloat16_t, std::conditional_t<std::is_same_v<T, fp16>, cute::half_t, T>>;
+  using X =
+      std::conditional_t<kIsBf16<T>, cute::bfloat16_t, std::conditional_t<std::is_same_v<T, fp16>, cute::half_t, T>>;
   using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
   using Shape = cute::Shape<cute::_64, cute::Int<8 * kOctets>, cute::Int<32 / sizeof(T)>>;
   auto* const flat = reinterpret_cast<decltype(Four::x)*>(sums);
   const auto indices = std::make_index_sequence<4 * kOctets>();
   if constexpr (std::is_array_v<A>) {
-    expand_mma<decltype(cute::SM90::GMMA::rs_op_selector<X, X, Sum, Shape>())>(flat, accumulate, indices, a[0], a[1], a[2], a[3], b);
+    expand_mma<decltype(cute::SM90::GMMA::rs_op_selector<X, X, Sum, Shape>())>(flat, accumulate, indices, a[0], a[1],
+                                                                               a[2], a[3], b);
   } else {
     expand_mma<decltype(cute::SM90::GMMA::ss_op_selector<X, X, Sum, Shape>())>(flat, accumulate, indices, a, b);
   }
@@ -60,7 +62,8 @@ struct StepSums {
 
   __device__ float4 operator[](int octet) const {
     const auto& four = values[octet];
-    if constexpr (std::is_same_v<X, int8_t>) return {float(int(four.x)), float(int(four.y)), float(int(four.z)), float(int(four.w))};
+    if constexpr (std::is_same_v<X, int8_t>)
+      return {float(int(four.x)), float(int(four.y)), float(int(four.z)), float(int(four.w))};
     else return four;
   }
 };

@@ -86,7 +86,7 @@ template <typename Body>
 constexpr int kProducerWarps = Body::kWide ? 4 : 2;
 
 template <typename Body>
-__global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>) * 32, 1)
+__global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>)*32, 1)
     kernel(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
            const __grid_constant__ TensorMaps maps) {
 #if defined(CUTE_ARCH_MMA_SM90A_ENABLED)
@@ -96,16 +96,19 @@ __global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>) * 32,
   if (worker >= schedule.workers) return hold_place();
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + schedule.barriers_offset);
-  const int first_step = problem.steps * rank / schedule.splits, end_step = problem.steps * (rank + 1) / schedule.splits;
+  const int first_step = problem.steps * rank / schedule.splits,
+            end_step = problem.steps * (rank + 1) / schedule.splits;
   const Context cta{problem, schedule, shared, barriers, worker, rank, first_step, end_step};
 
   if (threadIdx.x < schedule.stages) {
     barriers.full[threadIdx.x].init(Body::kArrivals);
-    barriers.empty[threadIdx.x].init(schedule.warps * 32);  // every lane arrives: no slower, and racecheck can follow it
+    barriers.empty[threadIdx.x].init(schedule.warps *
+                                     32);  // every lane arrives: no slower, and racecheck can follow it
   }
   if (threadIdx.x == 0) {
     barriers.sums_arrived.init(1);
-    barriers.sums_arrived.arrive_and_expect_tx(SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps * Body::kOctets));
+    barriers.sums_arrived.arrive_and_expect_tx(
+        SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps * Body::kOctets));
   }
   cutlass::arch::fence_barrier_init();
   __syncthreads();
@@ -138,7 +141,8 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
 
   Schedule schedule{tiles, launch.warps, launch.splits};
   // As few CTAs as finish in the same number of rounds.
-  schedule.workers = launch.splits > 1 ? tiles.count() : ceil_div(tiles.count(), ceil_div(tiles.count(), traits.sm_count));
+  schedule.workers =
+      launch.splits > 1 ? tiles.count() : ceil_div(tiles.count(), ceil_div(tiles.count(), traits.sm_count));
   schedule.stage_bytes = round_up(stage_bytes, 8 * kSwizzleBytes);
   const int inbox_bytes = SplitK{launch.splits, 0}.inbox_bytes(launch.warps * Body::kOctets);
   const int ring_bytes = traits.shared_budget(launch.residents) - inbox_bytes - int(sizeof(Barriers));
@@ -146,8 +150,9 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   schedule.barriers_offset = schedule.stages * schedule.stage_bytes + inbox_bytes;
 
   TensorMaps maps{make_tensor_map(problem.x, tiles.tile_tokens, launch.device)};
-  if (problem.plain.data != nullptr) maps.weight = make_tensor_map(problem.plain, tiles.tile_strips * kStripChannels, launch.device);
-  const Grid grid{schedule.workers * launch.splits, (launch.warps + kProducerWarps<Body>) * 32,
+  if (problem.plain.data != nullptr)
+    maps.weight = make_tensor_map(problem.plain, tiles.tile_strips * kStripChannels, launch.device);
+  const Grid grid{schedule.workers * launch.splits, (launch.warps + kProducerWarps<Body>)*32,
                   schedule.barriers_offset + int(sizeof(Barriers)), launch.splits};
   launch_kernel<kernel<Body>>(spread_evenly(grid, launch), launch.device, launch.stream, problem, schedule, maps);
 }

@@ -26,7 +26,8 @@ struct Scaled {
   __host__ __device__ static int rows(int warps) { return warps * 16 * kPasses; }
   __host__ __device__ static int scales_offset(int warps) { return kRowsOffset + rows(warps) * kSwizzleBytes; }
 
-  // Scales that change along K apply to each step. The others come with the last step alone, and apply to the whole sum.
+  // Scales that change along K apply to each step. The others come with the last step alone, and apply to the whole
+  // sum.
   __host__ __device__ static bool varies(const Operand& operand) { return operand.scales.step_stride != 0; }
 
   // Scales come by cp.async, which unlike TMA takes any stride and spreads a block's scale over its rows.
@@ -45,7 +46,8 @@ struct Scaled {
         copy_box(stage + (kIsRows ? kRowsOffset : 0), map, step * kStepColumns, first, full, hint);
       }
       if (vary || step == cta.end_step - 1) {
-        float* const scales = reinterpret_cast<float*>(stage + scales_offset(cta.schedule.warps)) + (kIsRows ? kColumns : 0);
+        float* const scales =
+            reinterpret_cast<float*>(stage + scales_offset(cta.schedule.warps)) + (kIsRows ? kColumns : 0);
 #pragma unroll 2
         for (int i = threadIdx.x % 32; i < scale_count; i += 32) {
           copy_float_async(scales + i, operand.scales.at(min(first + i, operand.rows - 1), step));
@@ -58,7 +60,8 @@ struct Scaled {
   __device__ static void produce_weights(const Context& cta, const CUtensorMap& map) { produce<true>(cta, map); }
   __device__ static void produce_activations(const Context& cta, const CUtensorMap& map) { produce<false>(cta, map); }
 
-  __device__ static void multiply_tile(float4 (&sums)[kPasses][kOctets], const Context& cta, RingCursor& cursor, int warp, int lane) {
+  __device__ static void multiply_tile(float4 (&sums)[kPasses][kOctets], const Context& cta, RingCursor& cursor,
+                                       int warp, int lane) {
     const bool rows_vary = varies(kSwapped ? cta.problem.plain : cta.problem.x);
     const bool columns_vary = varies(kSwapped ? cta.problem.x : cta.problem.plain);
     const float2 ones = {1.0f, 1.0f};
@@ -66,7 +69,9 @@ struct Scaled {
     for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
       const uint8_t* stage = cta.stage(cursor);
       const float* column_scales = reinterpret_cast<const float*>(stage + scales_offset(cta.schedule.warps));
-      const auto column_pair = [&](int octet) { return reinterpret_cast<const float2*>(column_scales)[octet * 4 + lane % 4]; };
+      const auto column_pair = [&](int octet) {
+        return reinterpret_cast<const float2*>(column_scales)[octet * 4 + lane % 4];
+      };
       const auto row_pair = [&](int pass) {
         const float* own = column_scales + kColumns + first_row(warp, pass) + lane / 4;
         return float2{own[0], own[8]};
@@ -141,7 +146,8 @@ struct Scaled {
             "an unswapped tile must lie within one block of weight scales");
     const int tile_rows = rows(launch.warps);
     const TileOrder tiles(problem, (kSwapped ? tile_rows : kColumns) / kStripChannels, kSwapped ? kColumns : tile_rows);
-    launch_pipeline<Scaled>(problem, launch, tiles, scales_offset(launch.warps) + (kColumns + tile_rows) * sizeof(float));
+    launch_pipeline<Scaled>(problem, launch, tiles,
+                            scales_offset(launch.warps) + (kColumns + tile_rows) * sizeof(float));
   }
 };
 
@@ -156,7 +162,8 @@ constexpr Entry swapped() {
 // kTokens is the tile's height at kMaxWarps.
 template <typename Out, typename Codes, int kChannels, int kTokens, int kMaxWarps>
 constexpr Entry unswapped() {
-  return {Scaled<Out, TensorCoreType<Codes>, false, kChannels, kTokens / 16 / kMaxWarps, kMaxWarps>::launch, Form::kBytes};
+  return {Scaled<Out, TensorCoreType<Codes>, false, kChannels, kTokens / 16 / kMaxWarps, kMaxWarps>::launch,
+          Form::kBytes};
 }
 
 }  // namespace qlinear::hopper

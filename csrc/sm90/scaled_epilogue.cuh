@@ -28,7 +28,8 @@ __device__ inline float token_offset(const Problem& problem, int token) {
 
 template <typename Out>
 __device__ inline void store_one(const Problem& problem, int token, int channel, float value) {
-  if (token < problem.m && channel < problem.n) static_cast<Out*>(problem.y)[int64_t(token) * problem.n + channel] = Out(value);
+  if (token < problem.m && channel < problem.n)
+    static_cast<Out*>(problem.y)[int64_t(token) * problem.n + channel] = Out(value);
 }
 
 // Rows are channels. The output is small here, so single stores will do.
@@ -36,7 +37,9 @@ template <typename Out>
 class SwappedWriter {
  public:
   __device__ SwappedWriter(const Problem& problem, int first_channel, int first_token, int lane)
-      : problem_(problem), channel_(first_channel + lane / 4), token_(first_token + lane % 4 * 2),
+      : problem_(problem),
+        channel_(first_channel + lane / 4),
+        token_(first_token + lane % 4 * 2),
         terms_{{problem, channel_}, {problem, channel_ + 8}} {}
 
   __device__ void store(int offset, const float4& sums) const {
@@ -72,7 +75,8 @@ __device__ inline void transpose_in_quads(uint32_t (&words)[4], int lane) {
 
 // Rows are tokens, and a lane's passes lie 64 apart.
 template <int kPasses, int kOctets>
-__device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], int token, int channel) {
+__device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], int token,
+                                         int channel) {
   float2 offsets[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -93,10 +97,13 @@ __device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[
 
 // One of a lane's two rows. Where rows are aligned, lanes trade their pairs of channels and store 16 bytes each.
 template <typename Out, int kOctets>
-__device__ inline void store_row(const Problem& problem, const float4 (&sums)[kOctets], bool second, int token, int first_channel, int lane) {
+__device__ inline void store_row(const Problem& problem, const float4 (&sums)[kOctets], bool second, int token,
+                                 int first_channel, int lane) {
   Out* const row = static_cast<Out*>(problem.y) + int64_t(token) * problem.n + first_channel;
   const int channels = token < problem.m ? problem.n - first_channel : 0;
-  const auto pair = [&](int octet) { return second ? float2{sums[octet].z, sums[octet].w} : float2{sums[octet].x, sums[octet].y}; };
+  const auto pair = [&](int octet) {
+    return second ? float2{sums[octet].z, sums[octet].w} : float2{sums[octet].x, sums[octet].y};
+  };
   if constexpr (sizeof(Out) == 2) {
     if (problem.n % 8 == 0) {
 #pragma unroll
@@ -121,7 +128,8 @@ __device__ inline void store_row(const Problem& problem, const float4 (&sums)[kO
 }
 
 template <typename Out, int kPasses, int kOctets>
-__device__ inline void store_unswapped(const Problem& problem, float4 (&sums)[kPasses][kOctets], int first_token, int first_channel, int lane) {
+__device__ inline void store_unswapped(const Problem& problem, float4 (&sums)[kPasses][kOctets], int first_token,
+                                       int first_channel, int lane) {
   const int token = first_token + lane / 4;
   if (problem.bias_type != DType::kNone || problem.token_offsets != nullptr) {
     add_channel_terms(problem, sums, token, first_channel + lane % 4 * 2);

@@ -22,7 +22,8 @@ struct SplitK {
   }
 
   template <int kOctets, typename Store>
-  __device__ void reduce(const float4 (&sums)[kOctets], float4* inbox, Barrier& arrived, int warp, int lane, Store store) const {
+  __device__ void reduce(const float4 (&sums)[kOctets], float4* inbox, Barrier& arrived, int warp, int lane,
+                         Store store) const {
     const int first_owner = warp * kOctets % splits;
     float4* const first_slot = inbox + warp * kOctets / splits * (splits - 1) * 32 + lane;
     const auto for_each_piece = [&](auto visit) {

@@ -29,7 +29,8 @@ struct TiledBody {
       const int code_bytes = strips * Codes::kBlockBytes, group_bytes = strips * weight.block_group_bytes();
       full.arrive_and_expect_tx(code_bytes + group_bytes);
       copy_bulk(stage + kCodesOffset, weight.codes_at(step, tile.strip), code_bytes, full, cta.weight_hint());
-      copy_bulk(stage + groups_offset(cta.schedule.warps), weight.groups_at(step, tile.strip), group_bytes, full, cta.weight_hint());
+      copy_bulk(stage + groups_offset(cta.schedule.warps), weight.groups_at(step, tile.strip), group_bytes, full,
+                cta.weight_hint());
     });
   }
 
@@ -44,10 +45,11 @@ struct TiledBody {
     });
   }
 
-  __device__ static void store(const Context& cta, const OutputWriter<T>& output, float4 (&sums)[kOctets], float2 factors,
-                               int warp, int lane) {
-    if (!kSplits || cta.schedule.splits == 1) output.store_all(sums, factors);
-    else cta.reduce(sums, warp, lane, [&](int octet, const float4& total) { output.store(octet * 8, total, factors); });
+  __device__ static void store(const Context& cta, const OutputWriter<T>& output, float4 (&sums)[kOctets],
+                               float2 factors, int warp, int lane) {
+    if (!kSplits || cta.schedule.splits == 1) output.store(0, sums, factors);
+    else
+      cta.reduce(sums, warp, lane, [&](int octet, const float4& total) { output.store(octet * 8, {total}, factors); });
   }
 
   template <typename Body>

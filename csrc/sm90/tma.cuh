@@ -49,7 +49,8 @@ __device__ inline void send(const float4& value, float4* shared, Barrier& done, 
                : "memory");
 }
 
-// A box far taller than its matrix is slow, so it stops there. The rest of the tile keeps stale data, whose sums are dropped.
+// A box far taller than its matrix is slow, so it stops there. The rest of the tile keeps stale data, whose sums are
+// dropped.
 __host__ __device__ inline int box_rows(const Operand& operand, int tile_rows) { return min(operand.rows, tile_rows); }
 
 // Describes `operand` in swizzled boxes that are 128 bytes wide. Reads past its edges give zeros.
@@ -69,8 +70,8 @@ inline CUtensorMap make_tensor_map(const Operand& operand, int tile_rows, int de
   const cuuint32_t element_strides[] = {1, 1};
   CUtensorMap map;
   check_cuda(cudaSetDevice(device));  // binds the context, which a thread that has not used CUDA yet lacks
-  const CUresult status = encode(&map, type, 2, const_cast<void*>(operand.data), sizes, strides, box,
-                                 element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(&map, type, 2, const_cast<void*>(operand.data), sizes, strides, box, element_strides,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a tensor map");
   return map;

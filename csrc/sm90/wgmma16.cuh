@@ -40,7 +40,8 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Element, typename Dequantizer::
 #pragma unroll
         for (int j = 0; j < kBatch; ++j) {
           const int slice = batch * kBatch + j;
-          if (slice == 0 || (slice == 4 && weight.groups_per_step >= 2) || (slice % 4 == 2 && weight.groups_per_step == 4)) {
+          if (slice == 0 || (slice == 4 && weight.groups_per_step >= 2) ||
+              (slice % 4 == 2 && weight.groups_per_step == 4)) {
             dequantize.start_group(record, weight, lane);
             record += weight.group_bytes;
           }
@@ -95,9 +96,11 @@ void launch_wgmma16(const Problem& problem, const Launch& launch) {
   if constexpr (std::is_same_v<Codes, Int4>) {
     if (is_float(weight.zero_type)) return Wgmma16<FloatZero<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
   }
-  if (weight.scale_type != kDTypeOf<T>) return Wgmma16<SplitScale<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+  if (weight.scale_type != kDTypeOf<T>)
+    return Wgmma16<SplitScale<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
   if constexpr (kIsBf16<T>) {
-    if (weight.zero_type == DType::kNone) return Wgmma16<FoldedScale<Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+    if (weight.zero_type == DType::kNone)
+      return Wgmma16<FoldedScale<Codes>, kTokens, kMaxWarps>::launch(problem, launch);
   }
   Wgmma16<NativeScale<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
 }

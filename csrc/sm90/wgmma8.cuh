@@ -7,7 +7,14 @@
 
 namespace qlinear::hopper {
 
-// Four codes of one channel, as bytes worth code * kUnit. `word` has them in its low nibbles.
+// (word & mask) ^ flip. With two constants, the compiler would spend two instructions on it.
+__device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flip) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+  return result;
+}
+
+// Four codes of one channel, as bytes worth code * kUnit. The first channel has a word's low nibbles.
 template <typename X>
 struct Int4To;
 
@@ -15,20 +22,23 @@ template <>
 struct Int4To<int8_t> {
   static constexpr float kUnit = 16.0f;
   __device__ static uint32_t first(uint32_t word) { return second(word << 4); }
-  __device__ static uint32_t second(uint32_t word) { return (word & 0xf0f0f0f0u) ^ 0x80808080u; }
+  __device__ static uint32_t second(uint32_t word) { return mask_and_flip(word, 0xf0f0f0f0u, 0x80808080u); }
 };
 
-// An e4m3 byte below 16 is worth byte / 512, so only the sign takes work: 0x88 - nibble is the right byte for
-// the nibbles 0 to 8, and tells them apart by its top bit.
+// An e4m3 byte below 16 is worth byte / 512. So a code's two's complement is its own byte if the code is
+// not negative, and 0x90 minus that if it is.
 template <>
 struct Int4To<e4m3> {
   static constexpr float kUnit = 1.0f / 512;
-  __device__ static uint32_t first(uint32_t word) {
-    const uint32_t negative = 0x88888888u - (word & 0x0f0f0f0fu);
-    const uint32_t is_negative = permute_bytes(negative, 0, 0xba98);
-    return (negative & is_negative) | (word & 0x07070707u & ~is_negative);
+  __device__ static uint32_t first(uint32_t word) { return convert(word, word << 4); }
+  __device__ static uint32_t second(uint32_t word) { return convert(word >> 4, word); }
+
+  // The same codes twice: in the low nibbles of `low`, and in the high ones of `high`.
+  __device__ static uint32_t convert(uint32_t low, uint32_t high) {
+    const uint32_t nibbles = mask_and_flip(low, 0x0f0f0f0fu, 0x08080808u);
+    const uint32_t not_negative = permute_bytes(high, 0, 0xba98);
+    return (nibbles & not_negative) | ((0x90909090u - nibbles) & ~not_negative);
   }
-  __device__ static uint32_t second(uint32_t word) { return first(word >> 4); }
 };
 
 template <typename T, typename X, int kTokens, int kMaxWarps_>
@@ -37,6 +47,8 @@ struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr bool kWide = kTokens > 64;
+  // A wide tile takes its tokens in two passes, which share the converted weights and one set of StepSums.
+  static constexpr int kPassOctets = kTokens > 128 ? kOctets / 2 : kOctets;
 
   __device__ static void consume(const Context& cta, int warp, int lane) {
     const TiledWeight& weight = cta.problem.tiled;
@@ -57,9 +69,6 @@ struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
         Int4 codes;
         codes.load(stage + Base::kCodesOffset + warp * Int4::kBlockBytes, lane);
         const float2 scales = load_float_pair(stage + groups_offset, weight.scale_type, lane / 4);
-
-        // Each wgmma runs while the next fragment is converted. The other warpgroup covers the scaling.
-        StepSums<X, kOctets> partial;
         Fragment a[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
@@ -69,14 +78,23 @@ struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
             a[j][i] = i % 2 ? Int4To<X>::second(word) : Int4To<X>::first(word);
           }
           fence_registers(a[j]);
-          cute::warpgroup_arrive();
-          mma<X>(partial.values, a[j], x + j * 32 / 16, j > 0);
-          cute::warpgroup_commit_batch();
         }
-        partial.await();
-        cta.release(cursor.stage);
+
+        // While this warpgroup converts or scales, the other has the tensor cores.
 #pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) accumulate(sums[octet], partial[octet], scales);
+        for (int first = 0; first < kOctets; first += kPassOctets) {
+          StepSums<X, kPassOctets> partial;
+          cute::warpgroup_arrive();
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            mma<X>(partial.values, a[j], x + (first * 8 * kSwizzleBytes + j * 32) / 16, j > 0);
+          cute::warpgroup_commit_batch();
+          partial.await();
+          if (first + kPassOctets == kOctets) cta.release(cursor.stage);
+#pragma unroll
+          for (int octet = 0; octet < kPassOctets; ++octet) accumulate(sums[first + octet], partial[octet], scales);
+          fence_registers(sums);  // or the next pass starts first, and needs a third set of registers
+        }
       }
       Base::store(cta, output, sums, {1 / Int4To<X>::kUnit, 1 / Int4To<X>::kUnit}, warp, lane);
     }
@@ -87,8 +105,8 @@ struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
 
 template <typename T, int kTokens, int kMaxWarps>
 void launch_wgmma8(const Problem& problem, const Launch& launch) {
-  require(problem.tiled.groups_per_step == 1 && problem.tiled.zero_type == DType::kNone && size_of(problem.x.type) == 1 &&
-              problem.token_offsets == nullptr,
+  require(problem.tiled.groups_per_step == 1 && problem.tiled.zero_type == DType::kNone &&
+              size_of(problem.x.type) == 1 && problem.token_offsets == nullptr,
           "the wgmma8 kernel needs 8-bit activations, groups of 128 or more, and no zero points");
   if (problem.x.type == DType::kE4m3) Wgmma8<T, e4m3, kTokens, kMaxWarps>::launch(problem, launch);
   else Wgmma8<T, int8_t, kTokens, kMaxWarps>::launch(problem, launch);

@@ -11,7 +11,10 @@ from qlinear.layer import QuantLinear
 from qlinear.quantize.model import linear_shapes
 from qlinear.scheme import Scheme
 
-HEADING = f"{'scheme':<12}{'N x K':>14}{'M':>6}{'error':>9}{'us':>10}{'GB/s':>7}{'TFLOPS':>8}{'bf16 us':>10}{'speed-up':>10}  kernel"
+HEADING = (
+    f"{'scheme':<12}{'N x K':>14}{'M':>6}{'error':>9}{'us':>10}{'GB/s':>7}{'TFLOPS':>8}{'bf16 us':>10}{'speed-up':>10}"
+    "  kernel"
+)
 
 
 class Row(NamedTuple):

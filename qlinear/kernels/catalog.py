@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from qlinear.kernels.instances import INSTANCES, Instance
+from qlinear.kernels.instances import CODES, INSTANCES, Instance
 from qlinear.kernels.layout import Layout, Scope, Type
 from qlinear.kernels.tiling import STEP, STRIP
 
@@ -28,6 +28,10 @@ class Shape(NamedTuple):
     strips: int
     steps: int
     block_bytes: int  # codes, scales and zeros of one strip and step
+
+    @property
+    def tiled(self) -> bool:
+        return CODES[self.codes][1]
 
 
 def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
@@ -68,7 +72,9 @@ class Kernel(NamedTuple):
     @property
     def tokens(self) -> int:
         instance = self.instance
-        return instance.tokens * self.warps // max(instance.warps) if instance.family == "unswapped" else instance.tokens
+        return (
+            instance.tokens * self.warps // max(instance.warps) if instance.family == "unswapped" else instance.tokens
+        )
 
     @property
     def x_bytes(self) -> int:

@@ -21,7 +21,9 @@ COSTS = {
     "exchange": 0.0151,  # per 16 x 8 sums that cross a cluster
     "peer": 0.0219,  # per further CTA of a cluster
     "quantize": 1.3,  # a separate kernel for the activations
-    "fused_pair": 0.008,  # quantizing one step of two tokens, in the GEMM
+    "fused_pair": 0.03,  # quantizing one step of two tokens, in the GEMM
+    "fused_token": 0.4,  # finding a token's scale there
+    "plain_unit": 0.015,  # what a streaming kernel adds to gather a row-major weight
     "stream_start": 2.45,
     "stream_step": 0.176,
     "stream_unit": 0.0121,
@@ -94,9 +96,11 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
         return float(sum(time ** costs["overlap"] for time in times) ** (1 / costs["overlap"]))
 
     if kernel.instance.streams:
+        unit += (not shape.tiled) * costs["plain_unit"]
         work = units * (unit + octets * octet) + (family == "fused") * -(-min(m, 8) // 2) * costs["fused_pair"]
         latency = -(-rounds // residents) * -(-steps // kernel.warps) * (step + 4 * work)
         overhead = start + rounds * kernel.warps * costs["warp"]
+        overhead += (family == "fused") * rounds * min(m, 8) * costs["fused_token"]
         prefetches = residents > rounds
     else:
         work = units * concurrent(unit, octets * octet)

@@ -27,7 +27,12 @@ class Scope:
 
 TYPE_NAMES = ("none", "int8", "float16", "bfloat16", "float32", "e4m3", "int4")
 SCOPE_NAMES = ("token", "group", "tensor", "static")
-_DTYPES = {Type.INT8: torch.int8, Type.FLOAT16: torch.float16, Type.BFLOAT16: torch.bfloat16, Type.FLOAT32: torch.float32}
+_DTYPES = {
+    Type.INT8: torch.int8,
+    Type.FLOAT16: torch.float16,
+    Type.BFLOAT16: torch.bfloat16,
+    Type.FLOAT32: torch.float32,
+}
 _TYPES = {None: Type.NONE} | {dtype: kind for kind, dtype in _DTYPES.items()}
 
 
@@ -74,7 +79,9 @@ def describe_header(header: list[int]) -> str:
         return f"an unknown layout {header} (this qlinear reads version {VERSION}; a newer one may read it)"
     names = dict(enumerate(TYPE_NAMES))
     fields = zip((*Layout._fields, "act_order_columns"), header[1:], strict=True)
-    return " ".join(f"{field}={names.get(value, value) if field.endswith('_type') else value}" for field, value in fields)
+    return " ".join(
+        f"{field}={names.get(value, value) if field.endswith('_type') else value}" for field, value in fields
+    )
 
 
 def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = None) -> PackedWeight:
@@ -103,10 +110,14 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
     input_range = None if static is None else _as_bytes(torch.tensor(static, dtype=torch.float32, device=values.device))
     if not layout.tiled:
         sums = _as_bytes(weight.dequantize().sum(1, dtype=torch.float64).float()) if layout.asymmetric else None
-        return PackedWeight(aligned_rows(values).clone(), _as_bytes(weight.scales.float()), sums, None, input_range, layout)
+        return PackedWeight(
+            aligned_rows(values).clone(), _as_bytes(weight.scales.float()), sums, None, input_range, layout
+        )
     parts = [tiling.tile_groups(part, group_size) for part in (weight.scales, weight.zeros) if part is not None]
     exponents = tiling.channel_exponents(weight.scales, weight.zeros, layout.bits)
-    return PackedWeight(tiling.tile_codes(values, layout.bits), torch.cat(parts, -1), exponents, columns, input_range, layout)
+    return PackedWeight(
+        tiling.tile_codes(values, layout.bits), torch.cat(parts, -1), exponents, columns, input_range, layout
+    )
 
 
 def unpack(packed: PackedWeight) -> QuantizedWeight:

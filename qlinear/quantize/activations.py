@@ -19,7 +19,9 @@ class StaticRange(NamedTuple):
 def checked_range(scale: Tensor | float | None, zero: Tensor | int | None, scheme: Scheme) -> StaticRange | None:
     if scale is None:
         if zero is not None:
-            raise ValueError("input_zero needs an input_scale; for dynamic zero points, pass symmetric_activations=False")
+            raise ValueError(
+                "input_zero needs an input_scale; for dynamic zero points, pass symmetric_activations=False"
+            )
         return None
     if scheme.activations is None:
         raise ValueError(f"{scheme.name} does not quantize activations, so it takes no input_scale")
@@ -28,7 +30,9 @@ def checked_range(scale: Tensor | float | None, zero: Tensor | int | None, schem
     if not limits.tiny <= step <= 1 / limits.tiny:
         raise ValueError(f"input_scale must be positive and finite, not {step}")
     if offset != 0 and scheme.activations != "int8":
-        raise ValueError(f"only int8 activations can have a zero point, but {scheme.name} has {scheme.activations} ones")
+        raise ValueError(
+            f"only int8 activations can have a zero point, but {scheme.name} has {scheme.activations} ones"
+        )
     if offset not in range(-128, 128):
         raise ValueError(f"input_zero must be a whole number in -128..127, not {offset}")
     return StaticRange(step, int(offset))

@@ -15,7 +15,7 @@ CLIPPED_STEPS = (0.0, 0.75, 1.5, 2.25)  # how much of a group's range lies beyon
 
 
 def quantize_weight(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
-    """`weight` is [N, K] and finite. Integer codes get fp16 scales from an fp16 weight, and bf16 ones from any other."""
+    """`weight` is [N, K] and finite. Integer codes get fp16 scales from an fp16 weight, and bf16 ones otherwise."""
     k = weight.shape[1]
     group_size = k if scheme.group_size == ALL else scheme.group_size
     if scheme.is_w8a8:
@@ -35,7 +35,9 @@ def _quantize_blocks(weight: Tensor, scheme: Scheme, group_size: int) -> Quantiz
     (n, k), high = weight.shape, scheme.code_range[1]
     block_rows, width = n if scheme.block_rows == ALL else scheme.block_rows, min(group_size, k)
     chunk_rows = max(1, CHUNK_ELEMENTS // k)
-    peaks = torch.cat([pad(rows.abs(), (0, -k % width)).unflatten(1, (-1, width)).amax(2) for rows in weight.split(chunk_rows)])
+    peaks = torch.cat(
+        [pad(rows.abs(), (0, -k % width)).unflatten(1, (-1, width)).amax(2) for rows in weight.split(chunk_rows)]
+    )
     peaks = pad(peaks, (0, 0, 0, -n % block_rows)).unflatten(0, (-1, block_rows)).amax(1)
     scales = _storable(peaks.float() / high, torch.float32)
 

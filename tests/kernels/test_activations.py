@@ -84,18 +84,22 @@ def test_int8_by_int4_is_the_exact_integer_product(device, dtype, m, n, k):
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "fp8-channel", "w4a8-fp8"])
 def test_long_sums_do_not_drift(device, scheme):
-    k = 16384
-    linear = torch.nn.Linear(k, 64, bias=False, device=device)
-    linear.weight.data.uniform_()
-    case = make_case(64, k, device, scheme=scheme)
-    case.layer = QuantLinear.from_float(linear, scheme)
-    case.weight = case.layer.dequantize().double()
-    x = torch.rand(32, k, device=device, dtype=BF16)
-    exact = case.exact(x)
-    ulp = 2.0 ** exact.log2().floor() * torch.finfo(BF16).eps
-    for kernel in every_instance(case.layer):
-        error = (case.layer(x).double() - exact) / ulp
-        assert error.abs().max() <= 1 and error.mean().abs() < 0.1, (kernel, error.mean())
+    """All terms are positive, the worst case. e4m3 tensor cores truncate within a step, which costs the same small
+    share of any sum; drift is a loss that grows with K."""
+
+    def errors(k, dtype):
+        linear = torch.nn.Linear(k, 64, bias=False, device=device)
+        linear.weight.data.uniform_()
+        layer, x = QuantLinear.from_float(linear, scheme), torch.rand(32, k, device=device, dtype=dtype)
+        exact = make_case(1, k, device, scheme=scheme).seen(x) @ layer.dequantize().double().T
+        return exact, {kernel: layer(x).double() - exact for kernel in every_instance(layer)}
+
+    exact, by_kernel = errors(16384, BF16)
+    for kernel, error in by_kernel.items():
+        assert (error.abs() <= 2.0 ** exact.log2().floor() * torch.finfo(BF16).eps).all(), kernel
+    (short, short_errors), (long, long_errors) = errors(1024, FP16), errors(16384, FP16)
+    for kernel, error in long_errors.items():
+        assert abs((error / long).mean() - (short_errors[kernel] / short).mean()) < 2**-14, kernel
 
 
 def test_a_block_scale_multiplies_and_is_not_rounded(device, dtype):

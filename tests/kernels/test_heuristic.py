@@ -40,7 +40,9 @@ def test_every_m_gets_a_kernel_that_fits(gpu, scheme, n, k):
 
 
 def test_every_instance_can_be_forced_on_hopper():
-    assert {kernel.instance for scheme in SCHEMES for kernel in usable_kernels(H100, shape(scheme)).values()} == set(INSTANCES)
+    assert {kernel.instance for scheme in SCHEMES for kernel in usable_kernels(H100, shape(scheme)).values()} == set(
+        INSTANCES
+    )
 
 
 @pytest.mark.parametrize(("m", "family"), [(0, "stream"), (1, "stream"), (64, "wgmma16"), (10**6, "wgmma16")])

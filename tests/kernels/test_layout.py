@@ -65,10 +65,15 @@ def test_every_int8_code_is_where_the_docs_put_it():
         for column in range(128):
             lane = 4 * (channel // 2) + column % 8 // 2
             within = 4 * (column % 64 // 16) + 2 * (column % 16 // 8) + column % 2
-            assert block[1024 * (column // 64) + 512 * (channel % 2) + 16 * lane + within] == int(values[channel, column]) + 128
+            assert (
+                block[1024 * (column // 64) + 512 * (channel % 2) + 16 * lane + within]
+                == int(values[channel, column]) + 128
+            )
 
 
-@given(n=st.integers(1, 300), k=st.integers(1, 300), scheme=st.sampled_from(list(SCHEMES)), kind=st.sampled_from(FLOATS))
+@given(
+    n=st.integers(1, 300), k=st.integers(1, 300), scheme=st.sampled_from(list(SCHEMES)), kind=st.sampled_from(FLOATS)
+)
 def test_every_scheme_dequantizes_exactly(n, k, scheme, kind):
     case = make_case(n, k, "cpu", scale_dtype=kind, scheme=scheme)
     assert torch.equal(case.layer.dequantize(), case.weight.float())

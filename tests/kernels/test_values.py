@@ -133,7 +133,9 @@ def test_huge_sizes(variant, m, n):
 
 def test_the_scales_dtype_does_not_change_the_output(device, dtype, scheme):
     x = torch.randn(40, 256, device=device, dtype=dtype)
-    layers = [constant_layer(64, 256, -5, torch.full((2,), 2**-7, dtype=kind), device, scheme) for kind in (FP32, BF16, FP16)]
+    layers = [
+        constant_layer(64, 256, -5, torch.full((2,), 2**-7, dtype=kind), device, scheme) for kind in (FP32, BF16, FP16)
+    ]
     for kernel, *_ in zip(*map(every_instance, layers), strict=True):
         assert torch.equal(layers[0](x), layers[1](x)) and torch.equal(layers[0](x), layers[2](x)), kernel
 
