@@ -26,6 +26,7 @@ def quantized_input(x: Tensor, packed: PackedWeight) -> Tensor:
         return x
     width = STEP if layout.scope == Scope.GROUP else layout.k
     runs = pad(x, (0, -layout.k % width)).unflatten(-1, (-1, width))
+    scale: Tensor
     if packed.input_range is not None:
         scale, zero = packed.input_range.view(torch.float32)
         scale = torch.where(runs.isnan().any(-1, keepdim=True), torch.nan, scale)

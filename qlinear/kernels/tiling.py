@@ -21,7 +21,7 @@ _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -100, 124  # keeps the kernels' gains with
 
 def tile_codes(values: Tensor, bits: int) -> Tensor:
     """int8 [N, K] to uint8 [steps, strips, bytes of a block], with 2 ** (bits - 1) added to each code."""
-    stored = _pad_to(values, STRIP, STEP).view(torch.uint8) + 2 ** (bits - 1)
+    stored = _pad_to(values, STRIP, STEP).view(torch.uint8) + (1 << bits - 1)
     strips, steps = stored.shape[0] // STRIP, stored.shape[1] // STEP
     stored = stored.reshape(*(_AXES | {"strip": strips, "step": steps}).values())
     stored = stored.permute([list(_AXES).index(axis) for axis in _STORED_ORDER[bits]])
@@ -37,7 +37,7 @@ def untile_codes(codes: Tensor, bits: int) -> Tensor:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1)
     sizes, order = _AXES | {"strip": strips, "step": steps}, _STORED_ORDER[bits]
     stored = codes.view([sizes[axis] for axis in order]).permute([order.index(axis) for axis in _AXES])
-    return (stored.reshape(-1, steps * STEP) - 2 ** (bits - 1)).view(torch.int8)
+    return (stored.reshape(-1, steps * STEP) - (1 << bits - 1)).view(torch.int8)
 
 
 def tile_groups(per_group: Tensor, group_size: int) -> Tensor:
