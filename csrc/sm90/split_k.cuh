@@ -1,8 +1,8 @@
 // Adds up the sums of the CTAs of a cluster, each of which took a part of K.
 //
 // A tile's pieces (one warp's sums for 8 tokens) are dealt round-robin to the CTAs. Every CTA sends the
-// pieces that it does not own straight into the owner's shared memory, and the owner adds them in a fixed
-// order. So there is no workspace, no lock and no atomic, and the bits are the same on every run.
+// pieces that it does not own straight into the owner's shared memory, and the owner adds them in order of
+// rank. So there is no workspace, no lock and no atomic, and the bits depend on neither the run nor the owner.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -42,9 +42,13 @@ struct SplitK {
     arrived.wait(0);
     for_each_piece([&](int octet, int owner, float4* slot) {
       if (owner != rank) return;
-      float4 total = sums[octet];
+      float4 total = {};
 #pragma unroll 1
-      for (int peer = 0; peer < splits - 1; ++peer) accumulate(total, slot[peer * 32]);
+      for (int peer = 0; peer < splits; ++peer) {
+        float4 part = sums[octet];
+        if (peer != rank) part = slot[(peer - (peer > rank)) * 32];
+        accumulate(total, part);
+      }
       store(octet, total);
     });
   }

@@ -10,6 +10,7 @@ from qlinear.kernels.tiling import STEP, STRIP
 
 SPLITS = (1, 2, 3, 4, 6, 8)
 WIDEST_SPLIT_TILE = 128  # tokens; a wider tile's sums leave no room for the pipeline
+RESERVED_BYTES = 1024  # of shared memory, which the driver adds to every CTA
 PLAIN_BLOCK_BYTES = STRIP * (STEP + 4)  # with a float32 scale for each row
 
 
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     strips: int
     steps: int
     block_bytes: int  # codes, scales and zeros of one strip and step
+    quantizes_to: int = Type.NONE  # what a call turns x into first
 
     @property
     def tiled(self) -> bool:
@@ -50,13 +52,26 @@ def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
         codes, block_bytes = "PlainE4m3" if layout.weight_type == Type.E4M3 else "PlainInt8", PLAIN_BLOCK_BYTES
         usable |= dict.fromkeys(plain_families(layout.n, columns, layout.block_rows, layout.group_size), True)
     families = tuple(family for family, can in usable.items() if can)
-    return Shape(codes, families, -(-layout.n // STRIP), -(-columns // STEP), block_bytes)
+    return Shape(
+        codes,
+        families,
+        -(-layout.n // STRIP),
+        -(-columns // STEP),
+        block_bytes,
+        layout.input_type if quantizes else Type.NONE,
+    )
 
 
 def plain_families(n: int, k: int, block_rows: int, block_columns: int) -> tuple[str, ...]:
     """The Hopper families for a plain weight. An unswapped tile takes one weight scale per step."""
     unswapped = block_columns >= k or block_rows >= n or block_rows % 128 == 0
     return ("swapped", "unswapped") if unswapped else ("swapped",)
+
+
+class Footprint(NamedTuple):
+    stages: int
+    shared_bytes: int
+    residents: int  # CTAs that an SM really holds
 
 
 class Kernel(NamedTuple):
@@ -91,24 +106,24 @@ class Kernel(NamedTuple):
             parts.append(f"k{self.splits}")
         return "-".join(parts if self.residents > 1 else [*parts, "solo"])
 
-    @property
-    def register_residents(self) -> int:
-        """How many CTAs an SM's registers hold, going by the kernel's launch bounds."""
-        instance = self.instance
-        if (instance.family, instance.codes, instance.tokens) == ("stream", "Int4", 8) and instance.channels <= 32:
-            return 2
-        return 2 if 2 * self.warps <= max(instance.warps) else 1
-
     def tiles(self, shape: Shape, m: int) -> int:
         return -(-shape.strips // self.strips) * -(-m // self.tokens)
 
-    def least_shared_bytes(self, shape: Shape, m: int) -> int:
-        """Shared memory with a pipeline of two stages. The launchers add stages while there is room."""
-        weights = self.strips * shape.block_bytes
-        if self.instance.streams:
-            return 2 * self.warps * (-(-weights // 128) * 128 + min(m, self.tokens) * self.x_bytes + 32)
-        inbox = -(-self.warps * self.tokens // 8 // self.splits) * (self.splits - 1) * 512
-        return 2 * -(-(weights + self.tokens * (self.x_bytes + 4)) // 1024) * 1024 + inbox + 1024
+    def footprint(self, gpu: Gpu, shape: Shape, m: int) -> Footprint:
+        """Follows the launchers, which add stages while there is room, and the kernels' launch bounds."""
+        instance, weights = self.instance, self.strips * shape.block_bytes
+        if instance.streams:
+            stage = self.warps * (-(-weights // 128) * 128 + min(m, self.tokens) * self.x_bytes)
+            fixed, most = self.warps * 64, min(4, -(-shape.steps // self.warps))
+        else:
+            stage = -(-(weights + self.tokens * (self.x_bytes + 4 * (not shape.tiled))) // 1024) * 1024
+            fixed, most = -(-self.warps * self.tokens // 8 // self.splits) * (self.splits - 1) * 512 + 264, 16
+        whole = gpu.shared_bytes + RESERVED_BYTES
+        stages = max(2, min(most, (whole // self.residents - RESERVED_BYTES - fixed) // stage))
+        shared_bytes = stages * stage + fixed
+        lean = (instance.family, instance.codes, instance.tokens) == ("stream", "Int4", 8) and instance.channels <= 32
+        by_registers = max(instance.warps) * (2 if lean else 1) // self.warps
+        return Footprint(stages, shared_bytes, min(by_registers, whole // (shared_bytes + RESERVED_BYTES)))
 
 
 @functools.cache
@@ -123,7 +138,7 @@ def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
         kernel.name: kernel
         for instance in instances
         for kernel in _launch_shapes(instance)
-        if kernel.least_shared_bytes(shape, kernel.tokens) <= gpu.shared_bytes
+        if kernel.footprint(gpu, shape, kernel.tokens).shared_bytes <= gpu.shared_bytes
         and kernel.splits <= shape.steps
         and gpu.clusters[kernel.splits - 1] > 0
     }

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from qlinear.kernels.catalog import Gpu, Kernel, Shape, usable_kernels
+from qlinear.kernels.layout import TYPE_NAMES, Type
 from qlinear.kernels.tiling import STEP, STRIP
 
 # The choice can change just above each of these values of M. The last one's choice holds for any larger M.
@@ -12,38 +13,46 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 # In microseconds, as `evals/tune.py` fits them to an H100. A unit is 16 rows of a tile by one step. Each family has:
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
-    "dram_per_mb": 0.34,
-    "l2_per_kb": 0.006,  # into one SM
-    "overlap": 2.62,  # how sharply the slower of two concurrent activities hides the faster
-    "cold_start": 0.459,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.283,  # chance that an SM gets two clusters' CTAs while another has none
-    "warp": 0.0284,  # setting up one warp of a streaming kernel, and adding its sums
-    "exchange": 0.0151,  # per 16 x 8 sums that cross a cluster
-    "peer": 0.0219,  # per further CTA of a cluster
-    "quantize": 1.3,  # a separate kernel for the activations
-    "fused_pair": 0.03,  # quantizing one step of two tokens, in the GEMM
-    "fused_token": 0.4,  # finding a token's scale there
-    "plain_unit": 0.015,  # what a streaming kernel adds to gather a row-major weight
-    "stream_start": 2.45,
-    "stream_step": 0.176,
-    "stream_unit": 0.0121,
-    "stream_octet": 0.0118,
-    "wgmma16_start": 3.16,
-    "wgmma16_step": 0.175,
-    "wgmma16_unit": 0.0292,
-    "wgmma16_octet": 0.00415,
-    "wgmma8_start": 3.16,
-    "wgmma8_step": 0.2,
-    "wgmma8_unit": 0.0292,
-    "wgmma8_octet": 0.0027,
-    "swapped_start": 3.16,
-    "swapped_step": 0.15,
-    "swapped_unit": 0.012,
-    "swapped_octet": 0.0033,
-    "unswapped_start": 3.3,
-    "unswapped_step": 0.15,
-    "unswapped_unit": 0.012,
-    "unswapped_octet": 0.0026,
+    "dram_per_mb": 0.331,
+    "l2_per_kb": 0.00595,  # into one SM
+    "overlap": 2.44,  # how sharply the slower of two concurrent activities hides the faster
+    "cold_start": 0.301,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.298,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "fetch": 0.419,  # from freeing a stage to having it filled again
+    "warp": 0.0427,  # setting up one warp of a streaming kernel, and adding its sums
+    "plain_per_mb": 0.0541,  # what a streaming kernel adds to gather a row-major weight
+    "store": 0.00872,  # per 16 x 8 sums
+    "exchange": 0.0206,  # the same, where they cross a cluster
+    "split": 0.527,  # launching a cluster and waiting for it
+    "quantize": 1.14,  # a separate kernel for the activations
+    "quantize_warp": 0.0455,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused_step": 0.218,  # latency of quantizing one step in the GEMM
+    "fused_pair": 0.0463,  # the work of it, per two tokens
+    "fused_token": 0.168,  # finding a token's scale there
+    "stream_start": 2.34,
+    "stream_step": 0.262,
+    "stream_unit": 0.0122,
+    "stream_octet": 0.0107,
+    "wgmma16_start": 2.92,
+    "wgmma16_step": 0.147,
+    "wgmma16_unit": 0.0271,
+    "wgmma16_octet": 0.00364,
+    "wgmma8_e4m3_start": 2.9,
+    "wgmma8_e4m3_step": 0.254,
+    "wgmma8_e4m3_unit": 0.0355,
+    "wgmma8_e4m3_octet": 0.00254,
+    "wgmma8_int8_start": 3.0,
+    "wgmma8_int8_step": 0.143,
+    "wgmma8_int8_unit": 0.0203,
+    "wgmma8_int8_octet": 0.00352,
+    "swapped_start": 2.43,
+    "swapped_step": 0.141,
+    "swapped_unit": 0.0245,
+    "swapped_octet": 0.00421,
+    "unswapped_start": 2.65,
+    "unswapped_step": 0.119,
+    "unswapped_unit": 0.0249,
+    "unswapped_octet": 0.00207,
 }
 
 
@@ -79,40 +88,45 @@ def contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
     """Microseconds for one call."""
     family = kernel.instance.family
-    start, step, unit, octet = (
-        costs[f"{'stream' if family == 'fused' else family}_{name}"] for name in ("start", "step", "unit", "octet")
-    )
-    units, octets = kernel.strips, kernel.tokens // 8
+    prefix = {"fused": "stream", "wgmma8": f"wgmma8_{TYPE_NAMES[shape.quantizes_to]}"}.get(family, family)
+    start, step, unit, octet = (costs[f"{prefix}_{name}"] for name in ("start", "step", "unit", "octet"))
+    units, octets, tokens = kernel.strips, kernel.tokens // 8, min(m, kernel.tokens)
     if family == "unswapped":
         units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
     steps = -(-shape.steps // kernel.splits)
-    fitting = gpu.shared_bytes // kernel.least_shared_bytes(shape, m)
-    residents = min(kernel.residents, fitting, kernel.register_residents)
     rounds = -(-kernel.tiles(shape, m) // gpu.clusters[kernel.splits - 1])  # tiles on the busiest SM
-    # Clusters of more than two cannot cover every SM, so the launcher cannot spread them evenly.
-    load = rounds + (costs["crowding"] if rounds < residents and kernel.splits > 2 else 0)
+    stages, _, residents = kernel.footprint(gpu, shape, m)
+    if rounds == 1:  # spread_evenly
+        residents = min(residents, kernel.residents)
+    after_quantizer = shape.quantizes_to != Type.NONE and family != "fused"
+    load = rounds + (costs["crowding"] if after_quantizer and rounds < residents else 0)
+    waves, prefetches = -(-rounds // residents), rounds < residents
+    per_mb = costs["dram_per_mb"]
 
     def concurrent(*times: float) -> float:
         return float(sum(time ** costs["overlap"] for time in times) ** (1 / costs["overlap"]))
 
     if kernel.instance.streams:
-        unit += (not shape.tiled) * costs["plain_unit"]
-        work = units * (unit + octets * octet) + (family == "fused") * -(-min(m, 8) // 2) * costs["fused_pair"]
-        latency = -(-rounds // residents) * -(-steps // kernel.warps) * (step + 4 * work)
-        overhead = start + rounds * kernel.warps * costs["warp"]
-        overhead += (family == "fused") * rounds * min(m, 8) * costs["fused_token"]
-        prefetches = residents > rounds
+        work = units * (unit + octets * octet)
+        start += rounds * kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
+        per_mb += (not shape.tiled) * costs["plain_per_mb"]
+        if family == "fused":
+            work += -(-tokens // 2) * costs["fused_pair"]
+            step += costs["fused_step"]
+            start += rounds * tokens * costs["fused_token"]
+        latency = waves * -(-steps // kernel.warps) * (step + 4 * work)
     else:
         work = units * concurrent(unit, octets * octet)
-        waves = -(-rounds // residents) if kernel.splits > 1 else rounds  # unsplit, one CTA takes tile after tile
-        latency = waves * steps * (step + 2 * octets * octet)
-        exchange = (kernel.splits > 1) * load * units * octets * costs["exchange"]
-        overhead = start + exchange + (kernel.splits - 1) * costs["peer"]
-        prefetches = residents > (rounds if kernel.splits > 1 else 1)
-    if family != "fused" and "fused" in shape.families:
-        overhead += costs["quantize"] + m * shape.steps * (2 * STEP + kernel.x_bytes) / 1e6 * costs["dram_per_mb"]
+        if kernel.splits > 1:
+            start += costs["split"] + load * units * octets * costs["exchange"]
+        else:  # one CTA takes tile after tile
+            start += load * units * octets * costs["store"]
+            waves, prefetches = rounds, residents > 1
+        latency = waves * steps * concurrent(step + 2 * octets * octet, (costs["fetch"] + work) / stages)
+    if after_quantizer:
+        start += costs["quantize"] + m * shape.steps * (2 * STEP + kernel.x_bytes) / 1e6 * costs["dram_per_mb"]
 
-    dram = shape.strips * shape.steps * shape.block_bytes / 1e6 * costs["dram_per_mb"]
-    fetched = kernel.strips * shape.block_bytes + min(m, kernel.tokens) * kernel.x_bytes
+    dram = shape.strips * shape.steps * shape.block_bytes / 1e6 * per_mb
+    fetched = kernel.strips * shape.block_bytes + tokens * kernel.x_bytes
     busy = concurrent(load * steps * work, latency, load * steps * fetched / 1e3 * costs["l2_per_kb"])
-    return overhead + concurrent(dram, busy) + (not prefetches) * costs["cold_start"] * dram / (dram + busy)
+    return start + concurrent(dram, busy) + (not prefetches) * costs["cold_start"] * dram / (dram + busy)

@@ -26,7 +26,6 @@ def quantized_input(x: Tensor, packed: PackedWeight) -> Tensor:
         return x
     width = STEP if layout.scope == Scope.GROUP else layout.k
     runs = pad(x, (0, -layout.k % width)).unflatten(-1, (-1, width))
-    scale: Tensor
     if packed.input_range is not None:
         scale, zero = packed.input_range.view(torch.float32)
         scale = torch.where(runs.isnan().any(-1, keepdim=True), torch.nan, scale)
@@ -36,7 +35,7 @@ def quantized_input(x: Tensor, packed: PackedWeight) -> Tensor:
         codes = (runs / scale).clamp(-448, 448).to(E4M3).float()
     else:
         codes = (runs / scale + zero).round().clamp(-128, 127) - zero
-    return (codes * scale).flatten(-2)[..., : layout.k]
+    return torch.flatten(codes * scale, -2)[..., : layout.k]
 
 
 def _dynamic_range(runs: Tensor, packed: PackedWeight) -> tuple[Tensor, Tensor]:

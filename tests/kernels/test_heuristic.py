@@ -36,7 +36,7 @@ def test_every_m_gets_a_kernel_that_fits(gpu, scheme, n, k):
     assert all(a[0] < b[0] and a[1] != b[1] for a, b in itertools.pairwise(ranges))
     for _, kernel in ranges:
         assert gpu.hopper or kernel.instance.streams
-        assert kernel.splits <= weight.steps and kernel.least_shared_bytes(weight, 10**6) <= gpu.shared_bytes
+        assert kernel.splits <= weight.steps and kernel.footprint(gpu, weight, 10**6).shared_bytes <= gpu.shared_bytes
 
 
 def test_every_instance_can_be_forced_on_hopper():

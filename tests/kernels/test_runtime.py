@@ -253,8 +253,10 @@ def test_same_bits_on_every_call_and_in_another_process():
 def test_a_row_keeps_its_bits_in_any_batch_under_a_forced_kernel(scheme):
     """Without forcing, M picks the kernel, and rows agree only within the bound of Case.check."""
     case = make_case(256, 8192, "cuda", scheme=scheme)
-    x = activations(300, 8192, device="cuda", dtype=BF16)
+    x = activations(300, 8192, device="cuda", dtype=torch.float16)
     for kernel in every_instance(case.layer):
-        rows = torch.stack([case.layer(x[-m:])[-1] for m in (1, 17, 300)])
-        case.check(x[-1].expand(3, -1), rows, kernel)
-        assert kernel is None or (rows == rows[0]).all(), kernel
+        whole = case.layer(x)
+        for m in (1, 17, 201):
+            part = case.layer(x[-m:])
+            case.check(x[-m:], part, kernel)
+            assert kernel is None or torch.equal(part, whole[-m:]), kernel
