@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qlinear
+from qlinear.commands.generate import encode_prompt
 
 GPU_TOKENS, CPU_TOKENS = 96, 24
 
@@ -52,12 +53,7 @@ def main() -> None:
         print("No CUDA GPU: running on the PyTorch reference, which is slow. The fused kernels are not used.")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": args.prompt}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    else:
-        prompt = tokenizer(args.prompt, return_tensors="pt")
-    prompt = prompt.to(device)
+    prompt = encode_prompt(tokenizer, args.prompt).to(device)
 
     generate(model, prompt, tokens)  # attention prepares itself anew for each length
     _, float_speed = generate(model, prompt, tokens)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from qlinear.kernels import ops, plan, reference
 from qlinear.kernels.catalog import Gpu, Kernel, Shape, shape_of, usable_kernels
 from qlinear.kernels.heuristic import choose_kernels
-from qlinear.kernels.layout import PackedWeight, describe_header, pack, unpack
-from qlinear.quantize.activations import StaticRange, checked_range
+from qlinear.kernels.layout import BUFFERS, PackedWeight, describe_header, pack, unpack
+from qlinear.quantize.activations import checked_range
 from qlinear.quantize.linears import float_weight
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme, load_scheme
-from qlinear.weight import QuantizedWeight, checked_weight, real_tensor, stored_floats
+from qlinear.weight import checked_weight, real_tensor, stored_floats
 from qlinear.weight_view import WeightView
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16)
@@ -39,25 +39,15 @@ class QuantLinear(nn.Module):
     bias: nn.Parameter | None
     _planned_device: torch.device | None
 
-    def __init__(
-        self,
-        weight: QuantizedWeight,
-        bias: Tensor | None,
-        scheme: Scheme,
-        static: StaticRange | None,
-        float_dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, packed: PackedWeight, scheme: Scheme, bias: Tensor | None, float_dtype: torch.dtype) -> None:
         super().__init__()
-        self.out_features, self.in_features = weight.values.shape
+        self.out_features, self.in_features = packed.layout.n, packed.layout.k
         self.scheme = scheme
-        packed = pack(weight, scheme, static)
-        device = packed.codes.device
         self._layout = packed.layout
         self._float_dtype = float_dtype
-        for name in ("codes", "groups", "channels", "columns", "input_range"):
-            self.register_buffer(name, getattr(packed, name))
-        self.register_buffer("header", torch.tensor(packed.header(), dtype=torch.int32, device=device))
-        self.register_parameter("bias", None if bias is None else self._checked_bias(bias, device))
+        for name, tensor in (dict.fromkeys(BUFFERS) | packed.tensors()).items():
+            self.register_buffer(name, tensor)
+        self.register_parameter("bias", None if bias is None else self._checked_bias(bias, packed.codes.device))
         self._forced_kernel: str | None = None
         self._reported_reference = False
         self._prepare()
@@ -75,7 +65,7 @@ class QuantLinear(nn.Module):
         """Quantizes an nn.Linear or a transformers Conv1D, which is left as it was. Keywords are `from_quantized`'s."""
         scheme = load_scheme(scheme, **options)
         static, weight = checked_range(input_scale, input_zero, scheme), float_weight(linear)
-        layer = cls(quantize_weight(weight, scheme), linear.bias, scheme, static, weight.dtype)  # type: ignore[arg-type]
+        layer = cls(pack(quantize_weight(weight, scheme), scheme, static), scheme, linear.bias, weight.dtype)  # type: ignore[arg-type]
         return layer.train(linear.training)
 
     @classmethod
@@ -107,7 +97,8 @@ class QuantLinear(nn.Module):
         """
         scheme = load_scheme(scheme, **options)
         weight = checked_weight(values, scales, zeros, g_idx, scheme)
-        return cls(weight, bias, scheme, checked_range(input_scale, input_zero, scheme), weight.scales.dtype)
+        packed = pack(weight, scheme, checked_range(input_scale, input_zero, scheme))
+        return cls(packed, scheme, bias, weight.scales.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.dtype not in INPUT_DTYPES:
@@ -201,7 +192,7 @@ class QuantLinear(nn.Module):
 
     def _target(self) -> tuple[Gpu, Shape]:
         gpu = ops.describe_gpu(self.codes.device.index)
-        return gpu, shape_of(self._layout, self.in_features if self.columns is None else len(self.columns), gpu)
+        return gpu, shape_of(self._layout, self._packed().width, gpu)
 
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}

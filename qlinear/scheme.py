@@ -40,11 +40,11 @@ class Scheme:
             )
         if self.block_rows != ALL and self.block_rows < 1:
             raise ValueError(f"block_rows must be positive, or -1 (all rows), not {self.block_rows}")
-        if self.is_w8a8 and self.group_size not in (128, ALL):
+        if self.is_blockwise and self.group_size not in (128, ALL):
             raise ValueError(f"{self.name} takes a group_size of 128 or -1 (per channel), not {self.group_size}")
-        if self.is_w8a8 and not self.symmetric:
+        if self.is_blockwise and not self.symmetric:
             raise ValueError(f"{self.name} has no weight zero points; w8a16 and the w4 schemes do")
-        if not self.is_w8a8 and self.block_rows != 1:
+        if not self.is_blockwise and self.block_rows != 1:
             raise ValueError(f"{self.name} has a scale for every row, so block_rows must be 1")
         if not self.symmetric_activations and self.activations != "int8":
             raise ValueError(f"only int8 activations can have zero points, and {self.name} has none")
@@ -54,8 +54,9 @@ class Scheme:
         return CODE_RANGES[self.weights]
 
     @property
-    def is_w8a8(self) -> bool:
-        return self.weights != "int4" and self.activations is not None
+    def is_blockwise(self) -> bool:
+        """Whether scales may span rows, as in FP8 and W8A8. Such weights have no zero points and no act-order."""
+        return self.weights == "e4m3" or (self.weights == "int8" and self.activations is not None)
 
     def __str__(self) -> str:
         if self.block_rows == 1:

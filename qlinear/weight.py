@@ -52,7 +52,7 @@ def checked_weight(
     if not scales.is_floating_point():
         raise TypeError(f"scales must be a float tensor, not {scales.dtype}")
     scales = stored_floats(scales, "scales")
-    if scheme.is_w8a8 and (zeros is not None or g_idx is not None):
+    if scheme.is_blockwise and (zeros is not None or g_idx is not None):
         raise ValueError(f"{scheme.name} takes neither zeros nor g_idx; w8a16 and the w4 schemes do")
     if zeros is not None:
         zeros = _checked_zeros(real_tensor(zeros, "zeros").to(values.device), scales, scheme)
@@ -83,6 +83,11 @@ def checked_weight(
 def require_e4m3(tensor: Tensor, name: str) -> None:
     if tensor.dtype != E4M3:
         raise TypeError(f"{name} must be {E4M3}; {tensor.dtype} is not supported")
+
+
+def require_no_nan(e4m3: Tensor) -> None:
+    if e4m3.view(torch.uint8).max() == 0xFF or e4m3.view(torch.int8).max() == 0x7F:
+        raise ValueError("NaN in values")
 
 
 def real_tensor(tensor: Tensor, name: str) -> Tensor:
@@ -124,8 +129,7 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
     if values.ndim != 2 or values.numel() == 0:
         raise ValueError(f"values must be a non-empty [N, K] matrix, not {list(values.shape)}")
     if values.dtype == E4M3:
-        if (values.view(torch.uint8) & 0x7F).max() == 0x7F:
-            raise ValueError("NaN in values")
+        require_no_nan(values)
     elif int(values.min()) < low or int(values.max()) > high:
         raise ValueError(
             f"values span {int(values.min())}..{int(values.max())}, as packed or unsigned codes would. {remedy}"

@@ -1,13 +1,16 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import qlinear
+from checkpoints import FIRST, Folder, as_gptq, float_model, gptq_config
 from qlinear.bench.chart import save_chart
 from qlinear.bench.measure import HEADING, Row, model_shapes
 from qlinear.cli import main
@@ -54,6 +57,77 @@ def test_bad_arguments_are_refused_before_any_work(arguments, message, capsys, m
     with pytest.raises(SystemExit) as stop:
         main(["bench", *arguments])
     assert message in f"{stop.value.code} {capsys.readouterr().err}"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return Folder.quantized(tmp_path / "in", gptq_config(desc_act=True), as_gptq, kind="qwen2", act_order=True)
+
+
+def add_tokenizer(path):
+    vocabulary = tokenizers.models.WordLevel({f"t{index}": index for index in range(96)}, unk_token="t0")
+    backend = tokenizers.Tokenizer(vocabulary)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(path)
+
+
+def failure(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    return stop.value.code
+
+
+def test_inspect_shows_every_layer_and_every_problem(checkpoint, device, capsys):
+    main(["inspect", str(checkpoint.path), "--device", device, "--scheme", "w4a8-int8"])
+    shown = capsys.readouterr().out
+    row = rf"{FIRST} +128 x 128 +w4a8-int8, groups of 64, act-order +int8, per token +0.01 MiB +(fused|stream)-\S+ +\S+"
+    assert re.search(row, shown) and "14 layers" in shown
+    assert re.search(r"model.embed_tokens.weight +F32 \[96, 128\]", shown) and "Problems: none" in shown
+
+    checkpoint.tensors[f"{FIRST}.scales"][0, 0] = torch.nan
+    del checkpoint.tensors["model.norm.weight"]
+    assert failure("inspect", checkpoint.write(), "--device", device) == 1
+    problems = capsys.readouterr().out.partition("Problems:")[2]
+    assert "model.norm.weight is missing" in problems and f"{FIRST}.scales is invalid: NaN" in problems
+
+
+def test_pack_converts_there_and_back_with_the_other_files(checkpoint, tmp_path, device, capsys):
+    (checkpoint.path / "chat_template.jinja").write_text("template")
+    (tmp_path / "private").write_text("private")
+    (checkpoint.path / "README.md").symlink_to(tmp_path / "private")
+    main(["pack", str(checkpoint.path), str(tmp_path / "packed"), "--device", device])
+    main(["pack", str(tmp_path / "packed"), str(tmp_path / "back"), "--to", "gptq", "--device", device])
+
+    assert "not followed, so copy these yourself: README.md" in capsys.readouterr().err
+    names = {"chat_template.jinja", "config.json", "generation_config.json", "model.safetensors"}
+    assert {path.name for path in (tmp_path / "back").iterdir()} == names
+    torch.testing.assert_close(Folder(tmp_path / "back").tensors, checkpoint.tensors, rtol=0, atol=0)
+    checkpoint.check(qlinear.from_pretrained(tmp_path / "packed"))
+
+
+def test_pack_leaves_nothing_behind_when_it_fails(checkpoint, tmp_path):
+    float_model().save_pretrained(tmp_path / "float")
+    assert "no quantized layer" in failure("pack", tmp_path / "float", tmp_path / "out")
+    assert "not an empty folder" in failure("pack", checkpoint.path, checkpoint.path)
+    assert "act-order" in failure("pack", checkpoint.path, tmp_path / "out", "--to", "compressed-tensors")
+    assert "not quantized again" in failure("pack", checkpoint.path, tmp_path / "out", "--scheme", "w8a16")
+    checkpoint.tensors[f"{FIRST}.scales"][0, 0] = torch.nan
+    assert "NaN" in failure("pack", checkpoint.write(), tmp_path / "out")
+    assert {path.name for path in tmp_path.iterdir()} == {"in", "float"}
+
+
+def test_generate_prints_what_the_model_writes(tmp_path, device, capsys):
+    Folder.quantized(tmp_path, gptq_config(), as_gptq)
+    command = ["generate", str(tmp_path), "--prompt", "t5 t9", "--max-new-tokens", "4", "--device", device]
+    assert "--tokenizer" in failure(*command)
+    add_tokenizer(tmp_path)
+    capsys.readouterr()
+    main(command)
+    model = qlinear.from_pretrained(tmp_path, device_map=device).to(
+        torch.bfloat16 if device == "cuda" else torch.float32
+    )
+    tokens = model.generate(torch.tensor([[5, 9]], device=device), max_new_tokens=4)[0, 2:]
+    assert capsys.readouterr().out.split() == [f"t{token}" for token in tokens.tolist()]
 
 
 def test_the_package_runs_as_a_module():

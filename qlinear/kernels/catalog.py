@@ -21,6 +21,9 @@ class Gpu(NamedTuple):
     clusters: tuple[int, ...]  # [size - 1]: how many clusters run at once, at one CTA per SM
 
 
+H100 = Gpu(132, 232448, True, (132, 66, 39, 30, 22, 17, 15, 15))  # SXM; for planning where there is no GPU
+
+
 class Shape(NamedTuple):
     """A packed weight, as far as the choice of kernel depends on it."""
 
@@ -50,7 +53,7 @@ def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
         usable["wgmma8"] = quantizes and layout.group_size >= STEP and not layout.zero_type and not layout.asymmetric
     else:
         codes, block_bytes = "PlainE4m3" if layout.weight_type == Type.E4M3 else "PlainInt8", PLAIN_BLOCK_BYTES
-        usable |= dict.fromkeys(plain_families(layout.n, columns, layout.block_rows, layout.group_size), True)
+        usable |= dict.fromkeys(plain_families(layout.n, columns, layout.block_rows, layout.group_size), quantizes)
     families = tuple(family for family, can in usable.items() if can)
     return Shape(
         codes,

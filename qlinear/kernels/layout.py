@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     n: int
     k: int
     weight_type: int
-    tiled: int  # or else plain: row-major, for W8A8
+    tiled: int  # or else plain: row-major, for FP8 and W8A8
     block_rows: int
     group_size: int  # a power of two, in packed columns
     scale_type: int
@@ -69,9 +69,22 @@ class PackedWeight(NamedTuple):
     input_range: Tensor | None  # the bits of a static float32 scale and zero point
     layout: Layout
 
+    @property
+    def width(self) -> int:
+        """K, or more where act-order pads it."""
+        return self.layout.k if self.columns is None else len(self.columns)
+
     def header(self) -> list[int]:
         """The layout as numbers, so that saved tensors cannot be read as another kind's."""
         return [VERSION, *self.layout, 0 if self.columns is None else len(self.columns)]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that it takes to restore this weight, as a layer's state_dict names it."""
+        header = torch.tensor(self.header(), dtype=torch.int32, device=self.codes.device)
+        return {name: tensor for name in BUFFERS if (tensor := getattr(self, name)) is not None} | {"header": header}
+
+
+BUFFERS = PackedWeight._fields[:-1]
 
 
 def describe_header(header: list[int]) -> str:
@@ -98,7 +111,7 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
         n=n,
         k=k,
         weight_type=TYPE_NAMES.index(scheme.weights),
-        tiled=int(not scheme.is_w8a8),
+        tiled=int(not scheme.is_blockwise),
         block_rows=weight.block_rows,
         group_size=group_size,
         scale_type=_TYPES[weight.scales.dtype],
@@ -122,10 +135,10 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
 
 def unpack(packed: PackedWeight) -> QuantizedWeight:
     layout = packed.layout
-    n, k, group_size, scale_dtype = layout.n, layout.k, layout.group_size, _DTYPES[layout.scale_type]
+    n, k, group_size = layout.n, layout.k, layout.group_size
+    scales, zeros = unpack_groups(packed)
     if not layout.tiled:
         values = packed.codes.view(E4M3 if layout.weight_type == Type.E4M3 else torch.int8)[:, :k]
-        scales = packed.groups.view(torch.float32).to(scale_dtype)
         return QuantizedWeight(values, scales, None, None, group_size, layout.block_rows)
 
     values, g_idx = tiling.untile_codes(packed.codes, layout.bits)[:n], None
@@ -134,11 +147,19 @@ def unpack(packed: PackedWeight) -> QuantizedWeight:
     else:
         positions = packed.columns.argsort()[-k:]  # the padding sorts first
         values, g_idx, groups = values[:, positions], positions // group_size, len(packed.columns) // group_size
+    return QuantizedWeight(
+        values, scales[:n, :groups], zeros if zeros is None else zeros[:n, :groups], g_idx, group_size
+    )
+
+
+def unpack_groups(packed: PackedWeight) -> tuple[Tensor, Tensor | None]:
+    """The scales and the zeros, with their padding."""
+    layout, scale_dtype = packed.layout, _DTYPES[packed.layout.scale_type]
+    if not layout.tiled:
+        return packed.groups.view(torch.float32).to(scale_dtype), None
     split = STRIP * scale_dtype.itemsize
-    scales, zeros = tiling.untile_groups(packed.groups[..., :split], scale_dtype)[:n, :groups], None
-    if layout.zero_type:
-        zeros = tiling.untile_groups(packed.groups[..., split:], _DTYPES[layout.zero_type])[:n, :groups]
-    return QuantizedWeight(values, scales, zeros, g_idx, group_size)
+    zeros = tiling.untile_groups(packed.groups[..., split:], _DTYPES[layout.zero_type]) if layout.zero_type else None
+    return tiling.untile_groups(packed.groups[..., :split], scale_dtype), zeros
 
 
 def aligned_rows(matrix: Tensor) -> Tensor:

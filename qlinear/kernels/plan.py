@@ -22,6 +22,11 @@ def look_up(ranges: Ranges, m: int) -> Kernel:
 
 def notice(gpu: Gpu, layout: Layout) -> str | None:
     """What a user should be told about running this layer on this GPU."""
+    if gpu.hopper and not layout.tiled and layout.input_type == Type.NONE:
+        return (
+            "qlinear: FP8 weights with 16-bit activations have only the decode kernel, so long prompts are slow. "
+            "Loading with scheme='fp8-channel' quantizes the activations too, and keeps the weights as they are."
+        )
     if gpu.hopper:
         return None
     if layout.input_type == Type.E4M3:

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 STRIP = 16  # channels in a block
 STEP = 128  # columns in a block
+CHUNK_ELEMENTS = 1 << 23  # bounds the scratch of tiling, whatever the layer's size
 
 # A [N, K] matrix is viewed as these axes, with channel = 16 strip + 2 g + pair and
 # column = 128 step + 64 half + 16 slice + 8 far + 2 t + odd. A lane is 4 g + t.
@@ -21,13 +22,22 @@ _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -100, 124  # keeps the kernels' gains with
 
 def tile_codes(values: Tensor, bits: int) -> Tensor:
     """int8 [N, K] to uint8 [steps, strips, bytes of a block], with 2 ** (bits - 1) added to each code."""
+    (n, k), block_bytes = values.shape, STRIP * STEP * bits // 8
+    codes = values.new_empty(-(-k // STEP), -(-n // STRIP), block_bytes, dtype=torch.uint8)
+    strips = max(1, CHUNK_ELEMENTS // (STRIP * k))
+    for rows, tiled in zip(values.split(STRIP * strips), codes.split(strips, dim=1), strict=True):
+        tiled.copy_(_tile_rows(rows, bits))
+    return codes
+
+
+def _tile_rows(values: Tensor, bits: int) -> Tensor:
     stored = _pad_to(values, STRIP, STEP).view(torch.uint8) + (1 << bits - 1)
     strips, steps = stored.shape[0] // STRIP, stored.shape[1] // STEP
     stored = stored.reshape(*(_AXES | {"strip": strips, "step": steps}).values())
     stored = stored.permute([list(_AXES).index(axis) for axis in _STORED_ORDER[bits]])
     if bits == 4:
         stored = stored[..., 0] | stored[..., 1] << 4
-    return stored.reshape(steps, strips, -1).contiguous()
+    return stored.reshape(steps, strips, -1)
 
 
 def untile_codes(codes: Tensor, bits: int) -> Tensor:

@@ -25,14 +25,19 @@ def checked_range(scale: Tensor | float | None, zero: Tensor | int | None, schem
         return None
     if scheme.activations is None:
         raise ValueError(f"{scheme.name} does not quantize activations, so it takes no input_scale")
+    static = static_range(scale, zero)
+    if static.zero != 0 and scheme.activations != "int8":
+        raise ValueError(
+            f"only int8 activations can have a zero point, but {scheme.name} has {scheme.activations} ones"
+        )
+    return static
+
+
+def static_range(scale: Tensor | float, zero: Tensor | int | None) -> StaticRange:
     step, offset = _one_number(scale, "input_scale"), 0.0 if zero is None else _one_number(zero, "input_zero")
     limits = torch.finfo(torch.float32)
     if not limits.tiny <= step <= 1 / limits.tiny:
         raise ValueError(f"input_scale must be positive and finite, not {step}")
-    if offset != 0 and scheme.activations != "int8":
-        raise ValueError(
-            f"only int8 activations can have a zero point, but {scheme.name} has {scheme.activations} ones"
-        )
     if offset not in range(-128, 128):
         raise ValueError(f"input_zero must be a whole number in -128..127, not {offset}")
     return StaticRange(step, int(offset))

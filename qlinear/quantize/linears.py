@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from qlinear.weight import real_tensor
 
+PLAIN_SUBCLASSES = ("FalconLinear",)  # transformers' own, whose forward computes just what nn.Linear's does
+
 
 def linear_base(module: object) -> type[nn.Module] | None:
     """nn.Linear or transformers' Conv1D, whichever `module` is an instance of."""
@@ -14,8 +16,19 @@ def linear_base(module: object) -> type[nn.Module] | None:
     return next((base for base in (nn.Linear, conv1d) if isinstance(module, base)), None)
 
 
+def is_conv1d(module: object) -> bool:
+    return linear_base(module) not in (None, nn.Linear)
+
+
+def weight_shape(module: nn.Module) -> tuple[int, int]:
+    """(N, K). A Conv1D stores the transpose."""
+    rows, columns = module.get_parameter("weight").shape
+    return (columns, rows) if is_conv1d(module) else (rows, columns)
+
+
 def has_own_forward(module: nn.Module, base: type[nn.Module]) -> bool:
-    return getattr(module.forward, "__func__", None) is not base.forward
+    usual = type(module) if type(module).__name__ in PLAIN_SUBCLASSES else base
+    return getattr(module.forward, "__func__", None) is not usual.forward
 
 
 def float_weight(module: nn.Module) -> Tensor:

@@ -1,18 +1,22 @@
 """Replaces a model's linear layers in place, and reports what was and was not converted."""
 
 import fnmatch
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+from qlinear.integrations.registration import transformers_is_recent
 from qlinear.layer import QuantLinear
-from qlinear.quantize.linears import float_weight, has_own_forward, linear_base
+from qlinear.notices import some_of
+from qlinear.quantize.experts import expert_linears, is_stacked_experts, unstack
+from qlinear.quantize.linears import float_weight, has_own_forward, linear_base, weight_shape
 from qlinear.scheme import Scheme, load_scheme
 
-NAMES_SHOWN = 3
+NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
 # Parents that compute with their children's weights instead of calling them.
 WEIGHT_READERS = (nn.MultiheadAttention,)
 
@@ -30,21 +34,21 @@ class Report:
 
     def __str__(self) -> str:
         lines = [
-            f"Converted {len(self.converted)} layers to {self.scheme}" + _some_of(self.converted),
+            f"Converted {len(self.converted)} layers to {self.scheme}" + some_of(self.converted),
             f"Size: {self.bytes_before / 2**20:.1f} MiB -> {self.bytes_after / 2**20:.1f} MiB; "
             f"{self.float_share:.0%} of the weights stay float",
         ]
         by_reason = defaultdict(list)
         for name, reason in self.skipped.items():
             by_reason[reason].append(name)
-        lines += [f"Skipped {len(names)} ({reason})" + _some_of(names) for reason, names in by_reason.items()]
+        lines += [f"Skipped {len(names)} ({reason})" + some_of(names) for reason, names in by_reason.items()]
         return "\n".join(lines)
 
 
 def quantize_model(
     model: nn.Module, scheme: str | Scheme = "w4a16", *, skip: str | Iterable[str] = (), **options: Any
 ) -> Report:
-    """Replaces every nn.Linear and Conv1D of `model` with a QuantLinear, in place.
+    """Replaces every nn.Linear, Conv1D and MoE expert of `model` with QuantLinear, in place.
 
     Args:
         model: any module. Layers stay on their devices.
@@ -60,18 +64,15 @@ def quantize_model(
     if linear_base(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_float(layer)")
     report = Report(load_scheme(scheme, **options), bytes_before=_size_in_bytes(model))
-    targets = _find_targets(model, [skip] if isinstance(skip, str) else list(skip), report.skipped)
+    targets = find_targets(model, skip, report.skipped)
     for names in targets:
-        try:
-            float_weight(model.get_submodule(names[0]))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{names[0]}: {error}. Nothing was converted") from None
+        _check_weights(model, names[0])
     for names in targets:  # holds names, not modules, so that each float layer is freed once it is replaced
-        layer = QuantLinear.from_float(model.get_submodule(names[0]), report.scheme)
-        for name in names:
-            parent, _, child = name.rpartition(".")
-            setattr(model.get_submodule(parent), child, layer)
-        report.converted += names
+        report.converted += _convert(model, names, report.scheme)
+    if report.converted and "transformers.modeling_utils" in sys.modules and transformers_is_recent():
+        from qlinear.integrations.quantizer import make_savable
+
+        make_savable(model)
 
     floats = sum(parameter.numel() for parameter in model.parameters())
     quantized = sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, QuantLinear))
@@ -81,31 +82,39 @@ def quantize_model(
 
 def linear_shapes(model: nn.Module) -> list[tuple[int, int]]:
     """(N, K) of each layer that quantize_model would convert. The model may be on the meta device."""
-    layers = [model.get_submodule(names[0]) for names in _find_targets(model, [], {})]
-    shapes = [layer.get_parameter("weight").shape for layer in layers]
-    return [(a, b) if isinstance(layer, nn.Linear) else (b, a) for layer, (a, b) in zip(layers, shapes, strict=True)]
+    targets = find_targets(model, [], {})
+    return [weight_shape(layer) for names in targets for layer in _layers_in(model, names[0]).values()]
 
 
-def _find_targets(model: nn.Module, patterns: list[str], skipped: dict[str, str]) -> list[list[str]]:
-    """The names of each module to convert (a shared one has several). The rest goes into `skipped`."""
+def find_targets(
+    model: nn.Module, skip: str | Iterable[str], skipped: dict[str, str], tied: Collection[str] = ()
+) -> list[list[str]]:
+    """The names of each linear layer or stack of experts to convert (a shared one has several).
+
+    The rest goes into `skipped`. `tied` names the weights that will be tied, where the model is not loaded yet.
+    """
+    patterns = [skip] if isinstance(skip, str) else list(skip)
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names_of[module].append(name)
     for pattern in patterns:
-        if not any(_matches(name, pattern) for names in names_of.values() for name in names):
+        if not any(_is_named(module, names, pattern) for module, names in names_of.items()):
             raise ValueError(f"skip pattern {pattern!r} matches no module of the model")
     owners = Counter(_storage(weight) for module in names_of for weight in module.parameters(recurse=False))
 
     targets = []
     for module, names in names_of.items():
-        if base := linear_base(module):
+        if (base := linear_base(module)) or is_stacked_experts(module):
             reason: str | None
-            if any(_matches(name, pattern) for name in names for pattern in patterns):
-                reason = "named in skip"
+            if any(_is_named(module, names, pattern) for pattern in patterns):
+                reason = NAMED
+            elif any(f"{name}.weight" in tied for name in names):
+                reason = TIED
+            elif base is None:
+                reason = "has its own forward" if "forward" in vars(module) else None
             else:
-                reason = _obstacle(
-                    module, base, [model.get_submodule(name.rpartition(".")[0]) for name in names], owners
-                )
+                parents = [model.get_submodule(name.rpartition(".")[0]) for name in names]
+                reason = _obstacle(module, base, parents, owners)
             if reason:
                 skipped |= dict.fromkeys(names, reason)
             else:
@@ -113,7 +122,7 @@ def _find_targets(model: nn.Module, patterns: list[str], skipped: dict[str, str]
         elif isinstance(module, QuantLinear):
             skipped |= dict.fromkeys(names, "already quantized")
         else:
-            reason = "an embedding" if isinstance(module, nn.Embedding) else "a weight outside any linear layer"
+            reason = EMBEDDING if isinstance(module, nn.Embedding) else "a weight outside any linear layer"
             matrices = [name for name, weight in module.named_parameters(names[0], recurse=False) if weight.ndim >= 2]
             skipped |= dict.fromkeys(matrices, reason)
     return targets
@@ -123,7 +132,7 @@ def _obstacle(module: nn.Module, base: type[nn.Module], parents: list[nn.Module]
     if has_own_forward(module, base):
         return "has its own forward"
     if any(owners[_storage(weight)] > 1 for name, weight in module.named_parameters(recurse=False) if name == "weight"):
-        return "its weight is tied to another module's"
+        return TIED
     if any(isinstance(parent, WEIGHT_READERS) for parent in parents):
         return "its parent reads the weight directly"
     if module._forward_hooks or module._forward_pre_hooks:
@@ -131,8 +140,34 @@ def _obstacle(module: nn.Module, base: type[nn.Module], parents: list[nn.Module]
     return None
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def _is_named(module: nn.Module, names: list[str], pattern: str) -> bool:
+    """A stack of experts is converted whole or not at all, so naming one of its projections names it."""
+    parts = ("0.gate_proj.", "0.up_proj.", "0.down_proj.") if is_stacked_experts(module) else ("",)
+    return any(fnmatch.fnmatchcase(f".{name}.{part}", f"*.{pattern}.*") for name in names for part in parts)
+
+
+def _layers_in(model: nn.Module, name: str) -> Mapping[str, nn.Module]:
+    """A target's linear layers, by their names within it."""
+    module = model.get_submodule(name)
+    return expert_linears(module) if is_stacked_experts(module) else {"": module}
+
+
+def _check_weights(model: nn.Module, name: str) -> None:
+    for part, layer in _layers_in(model, name).items():
+        try:
+            float_weight(layer)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}{part and '.'}{part}: {error}. Nothing was converted") from None
+
+
+def _convert(model: nn.Module, names: list[str], scheme: Scheme) -> list[str]:
+    layers = {part: QuantLinear.from_float(layer, scheme) for part, layer in _layers_in(model, names[0]).items()}
+    if "" not in layers:
+        unstack(model.get_submodule(names[0]), layers)
+        return [f"{name}.{part}" for name in names for part in layers]
+    for name in names:
+        model.set_submodule(name, layers[""])
+    return names
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -145,8 +180,3 @@ def _storage(tensor: Tensor) -> Any:
 def _size_in_bytes(model: nn.Module) -> int:
     tensors = [*model.parameters(), *model.buffers()]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not nn.parameter.is_lazy(tensor))
-
-
-def _some_of(names: list[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return f": {', '.join(names[:NAMES_SHOWN])}{more}" if names else ""

@@ -18,7 +18,7 @@ def quantize_weight(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     """`weight` is [N, K] and finite. Integer codes get fp16 scales from an fp16 weight, and bf16 ones otherwise."""
     k = weight.shape[1]
     group_size = k if scheme.group_size == ALL else scheme.group_size
-    if scheme.is_w8a8:
+    if scheme.is_blockwise:
         return _quantize_blocks(weight, scheme, group_size)
     scale_dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
     width = min(group_size, k)

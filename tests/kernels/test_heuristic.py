@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 
 from helpers import SCHEMES, make_case
 from qlinear.kernels import plan
-from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
+from qlinear.kernels.catalog import H100, Gpu, shape_of, usable_kernels
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.instances import INSTANCES
 
-H100 = Gpu(132, 232448, True, (132, 66, 39, 30, 22, 17, 15, 15))
 GPUS = [
     H100,
     Gpu(16, 232448, True, (16, 8, 5, 4, 3, 2, 2, 0)),  # a slice of one

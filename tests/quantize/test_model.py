@@ -6,7 +6,9 @@ import torch
 import transformers
 from torch import nn
 
+from checkpoints import float_model, logits
 from qlinear import QuantLinear, quantize_model
+from qlinear.quantize.experts import expert_linears, unstack
 
 SMALL = {"vocab_size": 100, "bos_token_id": 0, "eos_token_id": 1}
 DECODER = SMALL | {"hidden_size": 72, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -70,6 +72,23 @@ def test_t5_which_reads_its_layers_weight_runs_without_expanding_them():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "qlinear")
         torch.testing.assert_close(model(**tokens)[0], float_twin(original, model)(**tokens)[0])
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_stacked_experts_become_single_layers_that_compute_the_same(kind):
+    model = float_model(kind)
+    expected = logits(model)
+    for layer in model.model.layers:
+        unstack(layer.mlp.experts, expert_linears(layer.mlp.experts))
+    torch.testing.assert_close(logits(model), expected)
+
+
+def test_experts_are_converted_unless_skipped():
+    model = float_model("qwen3_moe")
+    report = quantize_model(model, "w8a16", skip=["layers.1.mlp.experts.*.down_proj", "self_attn", "lm_head"])
+    assert len(report.converted) == 12 and report.skipped["model.layers.1.mlp.experts"] == "named in skip"
+    assert isinstance(model.get_submodule("model.layers.0.mlp.experts.3.gate_proj"), QuantLinear)
+    assert "model.layers.0.mlp.gate.weight" in report.skipped
 
 
 class Doubling(nn.Linear):

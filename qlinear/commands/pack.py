@@ -1,0 +1,26 @@
+"""Rearrange a quantized checkpoint for the kernels once, so that loading need not; or convert it back."""
+
+import argparse
+from pathlib import Path
+
+from qlinear.commands import arguments
+from qlinear.scheme import load_scheme
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_checkpoint(parser)
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new folder")
+    parser.add_argument(
+        "--to", choices=("packed", "compressed-tensors", "gptq"), default="packed", help="default: %(default)s"
+    )
+    arguments.add_scheme(parser, "store this preset's activations instead")
+    arguments.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from qlinear.integrations.converting import convert
+    from qlinear.integrations.survey import survey
+
+    source = survey(args.checkpoint, args.revision, args.trust_remote_code)
+    size = convert(source, args.out, args.to, args.scheme and load_scheme(args.scheme), arguments.chosen_device(args))
+    print(f"Wrote {len(source.match.layers)} quantized layers to {args.out} as {args.to}: {size / 2**20:.1f} MiB")

@@ -1,0 +1,48 @@
+"""AWQ checkpoints in the GEMM layout."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qlinear.formats.gptq import Grouping, Overrides, claim_grouped, grouped_layer
+from qlinear.formats.plain import PlainLayer
+from qlinear.formats.settings import Settings
+from qlinear.formats.stored import Reader, Recipe, StoredModule
+from qlinear.formats.words import unpack_words
+
+
+def unpack_awq(words: Tensor, count: int) -> Tensor:
+    """As unpack_words, but a word holds its even codes first, and then its odd ones."""
+    fields = unpack_words(words, 4, words.shape[1] * 8)
+    return fields.view(len(words), -1, 2, 4).transpose(2, 3).flatten(1)[:, :count]
+
+
+def prepare_awq(module: StoredModule, candidates: Sequence[Grouping]) -> Recipe:
+    grouping = claim_grouped(module, candidates, along_k=False)
+    if grouping.bits != 4:
+        raise module.error("qweight", f"has {grouping.bits} bits, but AWQ's layout is defined only for 4")
+
+    def read(device: torch.device) -> PlainLayer:
+        values, zeros = (unpack_awq(module.read(suffix, device), module.n) for suffix in ("qweight", "qzeros"))
+        return grouped_layer(module, grouping, values.T, zeros)
+
+    return module.recipe("int4", "qweight", read)
+
+
+class AwqReader(Reader):
+    name = "AWQ"
+    markers = ("qweight", "qzeros", "scales")
+
+    def __init__(self, settings: Settings) -> None:
+        for key in ("version", "format", "checkpoint_format"):
+            settings.choice(key, ["gemm"], "gemm", "that is another AWQ layout; ")
+        if settings.get("backend", str, "").lower() == "llm-awq":
+            raise settings.refusal("backend", 'that is another AWQ layout; qlinear reads "gemm"')
+        settings.choice("zero_point", [True], True, "AWQ's GEMM layout has zero points; ")
+        bits = settings.choice("w_bit" if "w_bit" in settings else "bits", [4], 4)
+        group_size = settings.group_size("q_group_size" if "q_group_size" in settings else "group_size", 128)
+        self._overrides = Overrides(settings, Grouping(bits, group_size, False, False))
+
+    def prepare(self, module: StoredModule) -> Recipe:
+        return prepare_awq(module, self._overrides.candidates(module))

@@ -1,0 +1,217 @@
+"""Reads compressed-tensors checkpoints, as llm-compressor writes them."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qlinear.formats.files import FLOATS
+from qlinear.formats.fp8 import require_wide_blocks
+from qlinear.formats.plain import BITS, BLOCK_COLUMNS, Activations, PlainLayer
+from qlinear.formats.settings import Patterns, Settings
+from qlinear.formats.stored import ONE_NUMBER, Reader, Recipe, Shape, StoredModule, count_of
+from qlinear.formats.words import unpack_words, word_count
+from qlinear.scheme import ALL
+from qlinear.weight import QuantizedWeight
+
+PACKED = "pack-quantized"
+FORMATS = (PACKED, "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+OFFLINE_TRANSFORMS = ("weight_input", "weight_output")  # already multiplied into the weights
+ZERO_TYPES = ("I8", "F8_E4M3", *FLOATS)
+
+
+class Group(NamedTuple):
+    """One entry of config_groups."""
+
+    kind: str
+    rows: int  # that share a scale, or ALL
+    columns: int
+    symmetric: bool
+    packed: bool | None  # None leaves it to the tensors
+    act_order: bool
+    activations: Activations | None
+    static: bool
+
+    def __str__(self) -> str:
+        if self.columns == ALL:
+            return f"{self.kind} weights per {'tensor' if self.rows == ALL else 'channel'}"
+        size = f"groups of {self.columns}" if self.rows == 1 else f"blocks of {self.rows} x {self.columns}"
+        return f"{self.kind} weights in {size}"
+
+
+class CompressedTensorsReader(Reader):
+    name = "compressed-tensors"
+    markers = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx", "input_scale")
+
+    def __init__(self, settings: Settings) -> None:
+        _refuse_run_time_steps(settings)
+        usual_format = settings.choice("format", FORMATS, "mixed-precision")
+        self._groups: dict[str, Group] = {}  # by target
+        for _, section in settings.sections("config_groups"):
+            if "weights" in section:  # the others describe the KV cache
+                self._groups |= dict.fromkeys(section.strings("targets"), _parse_group(section, usual_format))
+        self.promises_layers = bool(self._groups)
+        self._ignored = set(settings.strings("ignore"))
+        self._target_patterns = Patterns(_patterns_among(self._groups), settings, "config_groups")
+        self._ignore_patterns = Patterns(_patterns_among(self._ignored), settings, "ignore")
+
+    def prepare(self, module: StoredModule) -> Recipe:
+        n, k = module.n, module.k
+        group = self._group_of(module)
+        packed = bool(module.entry("weight_packed")) if group.packed is None else group.packed
+        bits, why, codes = BITS[group.kind], str(group), "weight_packed" if packed else "weight"
+        if packed:
+            module.claim(codes, ["I32"], (n, word_count(k, bits)), why=why)
+        else:
+            module.claim(codes, ["F8_E4M3" if group.kind == "e4m3" else "I8"], (n, k), why=why)
+        if packed or module.entry("weight_shape"):
+            module.claim("weight_shape", ["I64", "I32"], (2,), why=why)
+
+        shape = (count_of(n, group.rows), count_of(k, group.columns))
+        shapes: list[Shape] = [shape, *(ONE_NUMBER if shape == (1, 1) else [shape[:1]] if shape[1] == 1 else [])]
+        module.claim("weight_scale", FLOATS, *shapes, why=why)
+        if group.kind == "e4m3":
+            require_wide_blocks(module, "weight_scale", group.columns)
+        zeros = module.entry("weight_zero_point")
+        if zeros and zeros.dtype == "I32" and group.kind != "e4m3":
+            module.claim("weight_zero_point", ["I32"], (word_count(shape[0], bits), shape[1]), why=why)
+        elif zeros or not group.symmetric:
+            module.claim("weight_zero_point", ZERO_TYPES if group.symmetric else ["I8"], *shapes, why="zero points")
+        if module.entry("weight_g_idx") or group.act_order:
+            module.claim("weight_g_idx", ["I32", "I64"], (k,), why="act-order")
+        _claim_input_range(module, group)
+
+        def read(device: torch.device) -> PlainLayer:
+            scales = module.read_floats("weight_scale", device).reshape(shape)
+            values, zeros = _read_values(module, group, codes, device), _read_zeros(module, group, shape, device)
+            weight = QuantizedWeight(
+                values, scales, zeros, _read_g_idx(module, group, device), group.columns, group.rows
+            )
+            return PlainLayer(group.kind, weight, _read_activations(module, group))
+
+        return module.recipe(group.kind, codes, read)
+
+    def _group_of(self, module: StoredModule) -> Group:
+        """An exact name comes first, then the patterns in sorted order, then the class."""
+        names = list(dict.fromkeys((module.prefix, module.name)))
+        marker = next(filter(module.entry, self.markers), "weight")
+        if module.prefix in self._ignored or self._ignore_patterns.matching(module.prefix):
+            raise module.error(marker, "belongs to a quantized layer, but the config has that layer under ignore")
+        patterns = [f"re:{text}" for name in names for text in self._target_patterns.matching(name)]
+        for target in (*names, *patterns, *module.classes):
+            if target in self._groups:
+                return self._groups[target]
+        raise module.error(marker, "belongs to a quantized layer, but no entry of config_groups targets that layer")
+
+
+def _patterns_among(targets: Iterable[str]) -> list[str]:
+    return sorted(target.removeprefix("re:") for target in targets if target.startswith("re:"))
+
+
+def _refuse_run_time_steps(settings: Settings) -> None:
+    settings.section("sparsity_config").choice("format", ["dense"], "dense", "the weights are stored sparse; ")
+    for _, transform in settings.section("transform_config").sections("config_groups"):
+        for step in transform.get("apply", list, []):
+            location = step.get("location") if isinstance(step, dict) else step
+            if str(location).lower() not in OFFLINE_TRANSFORMS:
+                raise transform.error(
+                    "apply",
+                    f"has a {str(transform.values.get('type'))[:40]} transform at {str(location)[:40]!r}: the model "
+                    "needs that rotation at run time, which qlinear lacks",
+                )
+
+
+def _parse_group(section: Settings, usual_format: str) -> Group:
+    layout = section.choice("format", FORMATS, usual_format)
+    if "output_activations" in section:
+        raise section.refusal("output_activations", "qlinear does not quantize a layer's output")
+    weights = section.section("weights")
+    kind, strategy = _kind(weights, (4, 8)), _strategy(weights, ("tensor", "channel", "group", "block"))
+    weights.choice("dynamic", [False], False)
+    if strategy == "block":
+        rows, columns = weights.block("block_structure")
+    else:
+        rows = ALL if strategy == "tensor" else 1
+        columns = weights.group_size("group_size") if strategy == "group" else ALL
+    if kind == "e4m3" and layout == PACKED:
+        raise section.error("weights", f"are floats, which {PACKED} cannot hold")
+    packed = {PACKED: True, "int-quantized": False}.get(layout, False if kind == "e4m3" else None)
+    act_order = columns != ALL and str(weights.values.get("actorder")).lower() in ("group", "dynamic", "true")
+
+    inputs, activations, static = section.section("input_activations"), None, False
+    if inputs.values and inputs.get("num_bits", int, 8) < 16:
+        input_kind = _kind(inputs, [8])
+        static = not inputs.get("dynamic", bool, False)
+        scope = _strategy(inputs, ["tensor"] if static else ("tensor", "token", "group"))
+        if scope == "group" and (size := inputs.group_size("group_size")) != BLOCK_COLUMNS:
+            scope = "token" if size == ALL else f"{size} columns"
+        activations = Activations(input_kind, scope, inputs.get("symmetric", bool, True))
+    return Group(kind, rows, columns, weights.get("symmetric", bool, True), packed, act_order, activations, static)
+
+
+def _kind(arguments: Settings, int_bits: Collection[int]) -> str:
+    if arguments.choice("type", ("int", "float"), "int") == "int":
+        return f"int{arguments.choice('num_bits', int_bits, 8)}"
+    arguments.choice("num_bits", [8], 8, "floats such as NVFP4 and MXFP4 have no kernel; ")
+    arguments.choice("symmetric", [True], True, "FP8 has no zero points; ")
+    return "e4m3"
+
+
+def _strategy(arguments: Settings, allowed: Collection[str]) -> str:
+    size = arguments.group_size("group_size") if "group_size" in arguments else None
+    implied = "tensor" if size is None else "channel" if size == ALL else "group"
+    return arguments.choice("strategy", allowed, implied)
+
+
+def _claim_input_range(module: StoredModule, group: Group) -> None:
+    if not group.static or group.activations is None:
+        if module.entry("input_scale"):
+            raise module.error("input_scale", "is a static scale, but the config has no static activations there")
+        return
+    module.claim_static_range("input_scale")
+    if module.entry("input_zero_point") or not group.activations.symmetric:
+        module.claim("input_zero_point", ("I32", *ZERO_TYPES), *ONE_NUMBER, why="asymmetric activations")
+
+
+def _read_values(module: StoredModule, group: Group, codes: str, device: torch.device) -> Tensor:
+    n, k = module.n, module.k
+    if module.entry("weight_shape") and (said := module.read("weight_shape", torch.device("cpu")).tolist()) != [n, k]:
+        raise module.error("weight_shape", f"holds {said}, but the model's config makes the layer [{n}, {k}]")
+    values = module.read(codes, device)
+    if codes == "weight_packed":
+        return unpack_words(values, BITS[group.kind], k)
+    if group.kind == "int4" and not -8 <= int(values.min()) <= int(values.max()) <= 7:
+        raise module.error(codes, f"spans {int(values.min())}..{int(values.max())}, but the config says 4 bits")
+    return values
+
+
+def _read_zeros(module: StoredModule, group: Group, shape: tuple[int, int], device: torch.device) -> Tensor | None:
+    if not module.entry("weight_zero_point"):
+        return None
+    zeros = module.read("weight_zero_point", device)
+    if zeros.dtype == torch.int32:
+        zeros = unpack_words(zeros.T, BITS[group.kind], shape[0]).T
+    if not group.symmetric:
+        return zeros.reshape(shape)
+    if zeros.float().any():  # early releases store zeros for symmetric weights too
+        raise module.error("weight_zero_point", "holds zero points, but the config says symmetric: true")
+    return None
+
+
+def _read_g_idx(module: StoredModule, group: Group, device: torch.device) -> Tensor | None:
+    if not module.entry("weight_g_idx") or (module.read("weight_g_idx", device) == -1).all():  # never filled in
+        return None
+    g_idx = module.read_g_idx("weight_g_idx", group.columns, device)
+    if g_idx is not None and group.kind == "e4m3":
+        raise module.error("weight_g_idx", "reorders FP8 weights, for which qlinear has no kernel")
+    return g_idx
+
+
+def _read_activations(module: StoredModule, group: Group) -> Activations | None:
+    if not group.static or group.activations is None:
+        return group.activations
+    zero = module.read("input_zero_point", torch.device("cpu")).float() if module.entry("input_zero_point") else None
+    if zero is not None and group.activations.symmetric and zero.any():
+        raise module.error("input_zero_point", "is not zero, but the config says symmetric: true")
+    return Activations(group.activations.kind, static=module.read_static_range("input_scale", zero))

@@ -1,0 +1,108 @@
+"""Writes compressed-tensors checkpoints, which vLLM and transformers load."""
+
+import json
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlinear.formats.compressed_tensors import PACKED
+from qlinear.formats.plain import BITS, BLOCK_COLUMNS, SMALLEST_GROUP, Activations, PlainLayer, per_row, regrouped
+from qlinear.formats.stored import UnfitError, Writer, integer_zeros
+from qlinear.formats.words import pack_words
+from qlinear.scheme import ALL
+from qlinear.weight import QuantizedWeight
+
+HEADS = ("lm_head", "embed_out")  # not of the class Linear in vLLM, so they are targeted by name
+
+
+class CompressedTensorsWriter(Writer):
+    name = "compressed-tensors"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._targets: dict[str, list[str]] = defaultdict(list)  # by the group's JSON
+
+    def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
+        if layer.weight.g_idx is not None:
+            raise UnfitError("act-order")  # which current releases refuse to load
+        packed = layer.kind == "int4" or (layer.kind == "int8" and layer.activations is None)
+        weight = self._in_whole_groups(name, layer.weight) if packed else layer.weight
+        if weight.group_size == ALL and weight.block_rows != ALL:
+            weight = per_row(weight)
+        if packed:
+            tensors = {
+                "weight_packed": pack_words(weight.values, layer.bits),
+                "weight_shape": torch.tensor(weight.values.shape),
+            }
+        else:
+            tensors = {"weight": weight.values}
+        granularity = _granularity(weight, packed)
+        tensors["weight_scale"] = weight.scales.reshape(1) if granularity["strategy"] == "tensor" else weight.scales
+        if (zeros := integer_zeros(layer, weight)) is not None:
+            tensors["weight_zero_point"] = pack_words(zeros.T, layer.bits).T
+        if layer.activations and (static := layer.activations.static):
+            tensors["input_scale"] = torch.tensor([static.scale], dtype=torch.float32)
+            if static.zero:
+                tensors["input_zero_point"] = torch.tensor([static.zero], dtype=torch.int8)
+
+        group = {
+            "format": PACKED if packed else "float-quantized" if layer.kind == "e4m3" else "int-quantized",
+            "weights": _arguments(layer.kind, symmetric=zeros is None, dynamic=False) | granularity,
+            "input_activations": layer.activations and _input_arguments(layer.activations),
+            "output_activations": None,
+        }
+        self._targets[json.dumps(group)].append(name)
+        return tensors
+
+    def settings(self, float_layers: list[str]) -> dict[str, Any]:
+        groups = [json.loads(text) | {"targets": names} for text, names in self._targets.items()]
+        if len(groups) == 1:
+            heads = [name for name in groups[0]["targets"] if name.rpartition(".")[2] in HEADS]
+            groups[0]["targets"] = ["Linear", *heads]
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": float_layers,
+        }
+
+    def _in_whole_groups(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
+        """The format has no short last group."""
+        k, size = weight.values.shape[1], weight.group_size
+        if size == ALL or k % size == 0:
+            return weight
+        if size > k:
+            return QuantizedWeight(weight.values, weight.scales, weight.zeros, None, ALL)
+        if (whole := math.gcd(size, k)) < SMALLEST_GROUP:
+            raise UnfitError(f"groups of {size}, which do not divide its {k} columns")
+        remark = f"groups of {size} are saved as groups of {whole}, which divide K and give the same weights"
+        self.notices.add(remark, name)
+        return regrouped(weight, whole)
+
+
+def _arguments(kind: str, symmetric: bool, dynamic: bool) -> dict[str, Any]:
+    number = {"type": "float" if kind == "e4m3" else "int", "num_bits": BITS[kind]}
+    return number | {"symmetric": symmetric, "dynamic": dynamic}
+
+
+def _granularity(weight: QuantizedWeight, packed: bool) -> dict[str, Any]:
+    n, k = weight.values.shape
+    if weight.group_size == ALL:
+        return {"strategy": "tensor" if weight.block_rows == ALL else "channel"}
+    if packed or (weight.block_rows == 1 and k % weight.group_size == 0):
+        return {"strategy": "group", "group_size": weight.group_size}
+    rows = n if weight.block_rows == ALL else weight.block_rows
+    return {"strategy": "block", "block_structure": [rows, weight.group_size]}
+
+
+def _input_arguments(activations: Activations) -> dict[str, Any]:
+    kind, scope, symmetric, static = activations
+    if static:
+        return _arguments(kind, static.zero == 0, dynamic=False) | {"strategy": "tensor"}
+    size = {"group_size": BLOCK_COLUMNS} if scope == "group" else {}
+    return _arguments(kind, symmetric, dynamic=True) | {"strategy": scope} | size

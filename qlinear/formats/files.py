@@ -1,0 +1,122 @@
+"""A checkpoint's safetensors files: which they are, what their headers say, and reading one tensor at a time."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from qlinear.formats.settings import CheckpointError, read_json
+
+WEIGHTS, INDEX_SUFFIX = "model.safetensors", ".index.json"
+MOST_INDEX_BYTES = 128 << 20
+FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
+
+Fetch = Callable[[str], Path | None]  # from a file's name to its path, downloading it if need be
+
+
+class Entry(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)  # the first number in the name; BOOL has none
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class TensorFiles:
+    def __init__(self, paths: Iterable[Path], listing: Path) -> None:
+        """`listing` is the index, or the only file: what a missing tensor is missing from."""
+        self.listing = listing
+        self.entries: dict[str, Entry] = {}
+        self._handles = {}
+        for path in paths:
+            try:
+                # Not mapped, so that what has been read does not stay in this process's memory.
+                handle = self._handles[path] = safe_open(path, framework="pt", backend="pread")
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path}: {_damage(path) or error}") from None
+            for name in handle.offset_keys():
+                if name in self.entries:
+                    raise self.error(name, f"is also in {path.name}")
+                header = handle.get_slice(name)
+                self.entries[name] = Entry(path, header.get_dtype(), tuple(header.get_shape()))
+
+    def read(self, name: str) -> Tensor:
+        try:
+            return self._handles[self.entries[name].path].get_tensor(name)  # type: ignore[no-any-return]
+        except (SafetensorError, OSError) as error:
+            raise self.error(name, f"cannot be read: {error}") from None
+
+    def error(self, name: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.entries[name].path if name in self.entries else self.listing}: {name} {cause}")
+
+
+def open_weights(fetch: Fetch, names: Iterable[str]) -> TensorFiles | None:
+    """The first of these files that exists, either whole or as an index of shards."""
+    for name in filter(is_plain_name, names):
+        if path := fetch(name):
+            return TensorFiles([path], path)
+        if path := fetch(name + INDEX_SUFFIX):
+            return _open_shards(fetch, path)
+    return None
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether this names a safetensors file in the checkpoint's own folder."""
+    return (
+        isinstance(name, str)
+        and name.endswith(".safetensors")
+        and name.isprintable()
+        and len(name.encode()) <= 240
+        and not {"/", "\\"} & set(name)
+    )
+
+
+def _open_shards(fetch: Fetch, index: Path) -> TensorFiles:
+    homes = read_json(index, MOST_INDEX_BYTES).get("weight_map", dict)
+    for tensor, shard in homes.items():
+        if not is_plain_name(shard):
+            raise CheckpointError(
+                f"{index}: {tensor} is said to be in {shard!r}, which is outside the checkpoint's folder or is not a "
+                "safetensors file"
+            )
+    shards = sorted(set(homes.values()))
+    with ThreadPoolExecutor(8) as pool:
+        paths = dict(zip(shards, pool.map(fetch, shards), strict=True))
+    for tensor, shard in homes.items():
+        if paths[shard] is None:
+            raise CheckpointError(f"{index}: {tensor} is said to be in {shard}, and that file is missing")
+    files = TensorFiles(filter(None, paths.values()), index)
+    for tensor, shard in homes.items():
+        if tensor not in files.entries:
+            raise CheckpointError(f"{paths[shard]}: {tensor} is missing, though {index.name} lists it here")
+    return files
+
+
+def _damage(path: Path) -> str | None:
+    """What safetensors does not say about a file that it refuses."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if (start := file.read(8)) == b"version ":
+            return "this is a Git LFS pointer, not the weights; run `git lfs pull`"
+        length = int.from_bytes(start, "little")
+        if 8 + length > size or length > MOST_INDEX_BYTES:
+            return "the file is truncated within its header, or is not a safetensors file"
+        try:
+            header = json.loads(file.read(length))
+            ends = sorted((entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__")
+            cut = [name for end, name in ends if 8 + length + end > size]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return None
+    return f"the file is truncated: {cut[0]} and {len(cut) - 1} more tensors end beyond it" if cut else None

@@ -1,0 +1,65 @@
+"""Native FP8 checkpoints: a scale per tensor, channel or block."""
+
+import torch
+
+from qlinear.formats.files import FLOATS
+from qlinear.formats.plain import BLOCK_COLUMNS, Activations, PlainLayer, fits_blocks
+from qlinear.formats.settings import Settings
+from qlinear.formats.stored import ONE_NUMBER, Reader, Recipe, StoredModule, count_of
+from qlinear.scheme import ALL
+from qlinear.weight import QuantizedWeight
+
+
+def require_wide_blocks(module: StoredModule, suffix: str, columns: int) -> None:
+    if not fits_blocks(columns, module.k):
+        raise module.error(suffix, f"has a scale per {columns} columns; FP8 needs a multiple of {BLOCK_COLUMNS}")
+
+
+class Fp8Reader(Reader):
+    name = "FP8"
+    markers = ("weight_scale", "weight_scale_inv", "input_scale", "activation_scale")
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.get("weight_scale_semantics", str, "").lower() == "inverse":
+            raise settings.refusal(
+                "weight_scale_semantics",
+                "its scales divide the weights, and their reciprocals would not be exact; qlinear reads scales that "
+                "multiply",
+            )
+        settings.choice("fmt", ("e4m3", "e4m3fn", "float8_e4m3fn"), "e4m3")
+        settings.choice("expert_dtype", ["fp8"], "fp8")
+        self._exponents = settings.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
+        self._activation_scheme = settings.choice("activation_scheme", ("dynamic", "static", ""), "")
+        self._block = settings.block("weight_block_size") if "weight_block_size" in settings else None
+
+    def prepare(self, module: StoredModule) -> Recipe:
+        n, k = module.n, module.k
+        # Despite its name, weight_scale_inv multiplies.
+        names = ("weight_scale_inv", "weight_scale") if self._block else ("weight_scale", "weight_scale_inv")
+        scale = next(filter(module.entry, names), names[0])
+        dtypes = (*FLOATS, "F8_E8M0", *["U8"] * self._exponents)
+        module.claim("weight", ["F8_E4M3"], (n, k), why="FP8 weights")
+        if self._block:
+            rows, columns = self._block
+            module.claim(scale, dtypes, (count_of(n, rows), count_of(k, columns)), why=f"blocks of {rows} x {columns}")
+            require_wide_blocks(module, scale, columns)
+        else:
+            module.claim(scale, dtypes, *ONE_NUMBER, (n,), (n, 1), why="no weight_block_size")
+            rows, columns = ALL if module.files.entries[f"{module.prefix}.{scale}"].shape in ONE_NUMBER else 1, ALL
+        as_bytes = module.files.entries[f"{module.prefix}.{scale}"].dtype == "U8"
+
+        input_scale = next(filter(module.entry, ("input_scale", "activation_scale")), None)
+        if input_scale and self._activation_scheme == "dynamic":
+            raise module.error(input_scale, "is a static scale, but the config says activation_scheme: dynamic")
+        if input_scale or self._activation_scheme == "static":
+            module.claim_static_range(input_scale or "input_scale")
+
+        def read(device: torch.device) -> PlainLayer:
+            scales = module.read_floats(scale, device, torch.float8_e8m0fnu if as_bytes else None)
+            scales = scales.reshape(count_of(n, rows), count_of(k, columns))
+            static = module.read_static_range(input_scale) if input_scale else None
+            activations = Activations("e4m3", "group" if self._block else "token", static=static)
+            weight = QuantizedWeight(module.read("weight", device), scales, None, None, columns, rows)
+            return PlainLayer("e4m3", weight, activations)
+
+        return module.recipe("e4m3", "weight", read)

@@ -1,0 +1,183 @@
+"""GPTQ checkpoints, v1 and v2."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qlinear.formats.files import FLOATS
+from qlinear.formats.plain import PlainLayer, per_row
+from qlinear.formats.settings import Patterns, Settings
+from qlinear.formats.stored import Reader, Recipe, Shape, StoredModule, UnfitError, Writer, count_of, integer_zeros
+from qlinear.formats.words import pack_words, unpack_words, word_count
+from qlinear.scheme import ALL
+from qlinear.weight import QuantizedWeight
+
+# v1 stores each zero point less one, subtracted from the whole word: a zero of 0 borrows from its neighbour.
+V1_OFFSETS = {4: 0x11111111, 8: 0x01010101}
+
+
+class Grouping(NamedTuple):
+    """What a config of the GPTQ family says of a layer. AWQ and auto-round use the same keys."""
+
+    bits: int
+    group_size: int
+    sym: bool
+    desc_act: bool
+
+    def overridden(self, settings: Settings) -> "Grouping":
+        return Grouping(
+            settings.choice("bits", (4, 8), self.bits),
+            settings.group_size("group_size", self.group_size),
+            settings.get("sym", bool, self.sym),
+            settings.get("desc_act", bool, self.desc_act) and not settings.get("static_groups", bool, False),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.bits} bits " + ("per channel" if self.group_size == ALL else f"in groups of {self.group_size}")
+
+
+class Overrides:
+    """The `dynamic` key: other groupings for the modules that match a pattern."""
+
+    def __init__(self, settings: Settings, default: Grouping) -> None:
+        self._default = default
+        # A "-:" rule leaves a module float, which its tensors show as well.
+        self._rules = {
+            pattern.removeprefix("+:"): default.overridden(rule)
+            for pattern, rule in settings.sections("dynamic")
+            if not pattern.startswith("-:") and rule.get("bits", int, default.bits) < 16
+        }
+        self._exact = {name: text for text in self._rules if text == _only(name := text[1:-1].replace("\\.", "."))}
+        exact_texts = set(self._exact.values())
+        self._patterns = Patterns([text for text in self._rules if text not in exact_texts], settings, "dynamic")
+
+    def candidates(self, module: StoredModule) -> list[Grouping]:
+        """The first match should win, but transformers sorts the rules when it saves a config. So tensors choose."""
+        names = dict.fromkeys((module.prefix, module.name))
+        texts = [self._exact[name] for name in names if name in self._exact]
+        texts += [text for name in names for text in self._patterns.matching(name)]
+        return [self._rules[text] for text in texts] or [self._default]
+
+
+def claim_grouped(module: StoredModule, candidates: Sequence[Grouping], along_k: bool) -> Grouping:
+    """Claims qweight, qzeros and scales, for the first grouping that they fit."""
+    n, k = module.n, module.k
+
+    def shapes(grouping: Grouping) -> dict[str, Shape]:
+        bits, groups = grouping.bits, count_of(k, grouping.group_size)
+        qweight = (word_count(k, bits), n) if along_k else (k, word_count(n, bits))
+        return {"qweight": qweight, "scales": (groups, n), "qzeros": (groups, word_count(n, bits))}
+
+    def fits(grouping: Grouping) -> bool:
+        return all((entry := module.entry(name)) and entry.shape == shape for name, shape in shapes(grouping).items())
+
+    fitting = list(filter(fits, candidates)) or candidates
+    grouping = fitting[0]._replace(sym=all(one.sym for one in fitting), desc_act=all(one.desc_act for one in fitting))
+    for suffix, shape in shapes(grouping).items():
+        module.claim(suffix, FLOATS if suffix == "scales" else ["I32"], shape, why=str(grouping))
+    return grouping
+
+
+def grouped_layer(
+    module: StoredModule, grouping: Grouping, values: Tensor, zeros: Tensor, g_idx: Tensor | None = None
+) -> PlainLayer:
+    """`zeros` is [groups, N]."""
+    asymmetric = bool(zeros.any())
+    if grouping.sym and asymmetric:
+        raise module.error(
+            "qzeros",
+            "holds zero points, but the config says sym: true. One of them is wrong, or GPTQ v1 and v2 are mixed up",
+        )
+    scales = module.read_floats("scales", values.device).T
+    weight = QuantizedWeight(values, scales, zeros.T if asymmetric else None, g_idx, grouping.group_size)
+    return PlainLayer(f"int{grouping.bits}", weight)
+
+
+def prepare_gptq(module: StoredModule, candidates: Sequence[Grouping], v1: bool) -> Recipe:
+    grouping = claim_grouped(module, candidates, along_k=True)
+    bits, group_size = grouping[:2]
+    ordered = module.entry("g_idx") or (grouping.desc_act and count_of(module.k, group_size) > 1)
+    if ordered:
+        module.claim("g_idx", ["I32", "I64"], (module.k,), why="desc_act" * grouping.desc_act)
+
+    def read(device: torch.device) -> PlainLayer:
+        values = unpack_words(module.read("qweight", device).T, bits, module.k)
+        zeros = unpack_words(module.read("qzeros", device) + v1 * V1_OFFSETS[bits], bits, module.n)
+        g_idx = module.read_g_idx("g_idx", group_size, device) if ordered else None
+        return grouped_layer(module, grouping, values, zeros, g_idx)
+
+    return module.recipe(f"int{bits}", "qweight", read)
+
+
+class GptqReader(Reader):
+    name = "GPTQ"
+    markers = ("qweight", "qzeros", "scales", "g_idx")
+
+    def __init__(self, settings: Settings) -> None:
+        versions = {
+            settings.choice(key, ("gptq", "gptq_v2")) for key in ("checkpoint_format", "format") if key in settings
+        }
+        if len(versions) > 1:
+            raise settings.refusal("format", "checkpoint_format contradicts it")
+        self._v1 = "gptq_v2" not in versions
+        settings.choice("is_marlin_format", [False], False, "the weights are in Marlin's layout; ")
+        settings.choice("pack_dtype", ("int32", "torch.int32"), "int32")
+        default = Grouping(settings.get("bits", int), settings.group_size("group_size", ALL), False, False)
+        self._overrides = Overrides(settings, default.overridden(settings))
+
+    def prepare(self, module: StoredModule) -> Recipe:
+        return prepare_gptq(module, self._overrides.candidates(module), self._v1)
+
+
+class GptqWriter(Writer):
+    """Symmetric weights as v1, which every reader knows, and others as v2, which loses no zero point."""
+
+    name = "gptq"
+
+    def __init__(self, v1: bool) -> None:
+        super().__init__()
+        self._v1 = v1
+        self._groupings: dict[str, Grouping] = {}
+
+    def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
+        if layer.kind == "e4m3" or layer.activations:
+            raise UnfitError("8-bit activations or FP8 weights")
+        weight, bits = per_row(layer.weight), layer.bits
+        (n, k), group_size = weight.values.shape, weight.group_size
+        if n * bits % 32 or k * bits % 32:
+            raise UnfitError(f"a size that is not a multiple of {32 // bits}")
+        if weight.scales.shape[1] != count_of(k, group_size):
+            raise UnfitError("uneven groups")
+        zeros = integer_zeros(layer, weight)
+        if zeros is not None and self._v1:
+            raise UnfitError("zero points")
+        zeros = torch.zeros_like(weight.scales, dtype=torch.int8) if zeros is None else zeros
+        g_idx = torch.arange(k) // (k if group_size == ALL else group_size) if weight.g_idx is None else weight.g_idx
+        halves = weight.scales.half()  # which is all that most readers take
+        self._groupings[name] = Grouping(bits, group_size, weight.zeros is None, weight.g_idx is not None)
+        return {
+            "qweight": pack_words(weight.values, bits).T,
+            "qzeros": pack_words(zeros.T, bits) - self._v1 * V1_OFFSETS[bits],
+            "scales": (halves if torch.equal(halves.float(), weight.scales.float()) else weight.scales).T,
+            "g_idx": g_idx.int(),
+        }
+
+    def settings(self, float_layers: list[str]) -> dict[str, Any]:
+        ((usual, _),) = Counter(self._groupings.values()).most_common(1)
+        rules: dict[str, Any] = {f"-:{_only(name)}": {} for name in float_layers}
+        rules |= {f"+:{_only(name)}": own._asdict() for name, own in self._groupings.items() if own != usual}
+        return usual._asdict() | {
+            "quant_method": "gptq",
+            "checkpoint_format": "gptq" if self._v1 else "gptq_v2",
+            "lm_head": any(name.rpartition(".")[2] in ("lm_head", "embed_out") for name in self._groupings),
+            "dynamic": rules,
+        }
+
+
+def _only(name: str) -> str:
+    """A pattern that matches this name and no other."""
+    return f"^{re.escape(name)}$"

@@ -1,0 +1,150 @@
+"""Reads configs that nobody vouches for: JSON of bounded size, typed look-ups, and patterns on a time budget."""
+
+import json
+import math
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import regex
+
+MOST_CONFIG_BYTES = 16 << 20
+MOST_DEPTH = 32
+MOST_FEATURES = 1 << 24  # N, K, and any group or block of them
+MOST_PATTERNS, MOST_PATTERN_LENGTH, MOST_REPEATS = 4096, 1000, 1000
+PATTERN_SECONDS = 1.0  # for all matches together, beyond the allowance of each
+PATTERN_ALLOWANCE = 1e-4
+
+T = TypeVar("T")
+_KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, or holds something that qlinear cannot run. The message names the file."""
+
+
+def read_json(path: Path, most_bytes: int = MOST_CONFIG_BYTES) -> "Settings":
+    if path.stat().st_size > most_bytes:
+        raise CheckpointError(f"{path}: the file is larger than the limit of {most_bytes >> 20} MiB")
+    too_deep = CheckpointError(f"{path}: the nesting is deeper than the limit of {MOST_DEPTH}")
+    try:
+        values = json.loads(path.read_bytes())
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CheckpointError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path}: expected a JSON object")
+    level: list[Any] = [values]
+    for _ in range(MOST_DEPTH):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return Settings(values, f"{path}: ")
+
+
+class Settings:
+    """One JSON object. A null counts as an absent key, and a wrong value is an error that says where it stands."""
+
+    def __init__(self, values: dict[str, Any], place: str) -> None:
+        self.values, self.place = values, place
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def error(self, key: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.place}{key[:200]} {cause}")
+
+    def refusal(self, key: str, cause: str) -> CheckpointError:
+        return self.error(key, f"is {json.dumps(self.values.get(key))[:200]}: {cause}")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Without a default, the key is required."""
+        if key not in self:
+            if default is None:
+                raise self.error(key, "is missing")
+            return default
+        value = self.values[key]
+        if (kind is bool and value in (0, 1)) or (kind is int and type(value) is float and value.is_integer()):
+            value = kind(value)  # type: ignore[call-arg]
+        if type(value) is not kind:
+            raise self.refusal(key, f"expected {_KINDS[kind]}")
+        return value
+
+    def choice(self, key: str, allowed: Collection[T], default: T | None = None, why: str = "") -> T:
+        value: Any = self.get(key, type(next(iter(allowed))), default)
+        value = value.lower() if isinstance(value, str) else value
+        if value not in allowed:
+            raise self.refusal(key, f"{why}qlinear reads {', '.join(json.dumps(one) for one in allowed)}")
+        return value  # type: ignore[no-any-return]
+
+    def group_size(self, key: str, default: int | None = None) -> int:
+        size = self.get(key, int, default)
+        if size != -1 and not 0 < size <= MOST_FEATURES:
+            raise self.refusal(key, f"expected -1, or a size from 1 to the limit of {MOST_FEATURES}")
+        return size
+
+    def block(self, key: str) -> tuple[int, int]:
+        value = self.values.get(key)
+        if isinstance(value, str) and (match := regex.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", value)):
+            value = [int(side) for side in match.groups()]
+        if not isinstance(value, list) or [type(side) is int and 0 < side <= MOST_FEATURES for side in value] != [1, 1]:
+            raise self.refusal(key, f"expected [rows, columns], each from 1 to the limit of {MOST_FEATURES}")
+        return value[0], value[1]
+
+    def strings(self, key: str) -> list[str]:
+        found = [self.values[key]] if isinstance(self.values.get(key), str) else self.get(key, list, [])
+        if not all(isinstance(entry, str) for entry in found):
+            raise self.refusal(key, "expected a list of strings")
+        return found
+
+    def section(self, key: str) -> "Settings":
+        """Empty if the key is absent."""
+        return Settings(self.get(key, dict, {}), f"{self.place}{key[:200]}.")
+
+    def sections(self, key: str) -> Iterator[tuple[str, "Settings"]]:
+        """The objects within an object, in the file's order."""
+        parent = self.section(key)
+        return ((name, parent.section(name)) for name in parent.values)
+
+
+class Patterns:
+    """Regular expressions from one key of a config."""
+
+    def __init__(self, texts: Collection[str], settings: Settings, key: str) -> None:
+        self._settings, self._key, self._seconds_left = settings, key, PATTERN_SECONDS
+        if len(texts) > MOST_PATTERNS:
+            raise settings.error(key, f"has {len(texts)} patterns; the limit is {MOST_PATTERNS}")
+        self._compiled = {text: self._compile(text) for text in texts}
+
+    def matching(self, name: str, anywhere: bool = False) -> list[str]:
+        """The patterns that match at the start of `name`, or anywhere in it."""
+        found = []
+        for text, pattern in self._compiled.items():
+            started = time.thread_time()
+            try:
+                if (pattern.search if anywhere else pattern.match)(name, timeout=PATTERN_SECONDS):
+                    found.append(text)
+                self._seconds_left -= max(0, time.thread_time() - started - PATTERN_ALLOWANCE)
+            except (TimeoutError, MemoryError):
+                self._seconds_left = 0
+            if self._seconds_left <= 0:
+                raise self._refusal(text, f"takes longer to match than the limit of {PATTERN_SECONDS:g} s")
+        return found
+
+    def _compile(self, text: str) -> "regex.Pattern[str]":
+        if len(text) > MOST_PATTERN_LENGTH:
+            raise self._refusal(text, f"is longer than the limit of {MOST_PATTERN_LENGTH} characters")
+        # Compiling unrolls counted repeats, with no timeout. Verbose mode lets spaces and comments into a count.
+        counts = regex.findall(r"\{([0-9]+)", regex.sub(r"\s", "", text))
+        if "#" in text or math.prod(max(1, int(count)) for count in counts) > MOST_REPEATS:
+            raise self._refusal(text, f"has a comment, or repeats more than the limit of {MOST_REPEATS} times")
+        try:
+            return regex.compile(text)
+        except (regex.error, RecursionError, ValueError, OverflowError) as error:
+            raise self._refusal(text, f"is not a valid regular expression: {error}") from None
+
+    def _refusal(self, text: str, cause: str) -> CheckpointError:
+        return self._settings.error(self._key, f"has the pattern {text[:100]!r}, which {cause}")

@@ -1,0 +1,49 @@
+"""Reads one quantized layer from a checkpoint, and packs it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qlinear.formats.packed import PackedLayer
+from qlinear.formats.plain import PlainLayer, activation_obstacle, activations_of
+from qlinear.formats.stored import Recipe, StoredModule
+from qlinear.notices import Notices
+from qlinear.scheme import Scheme
+
+
+class LayerSource(NamedTuple):
+    stored: StoredModule
+    recipe: Recipe
+    has_bias: bool
+
+    def load(self, device: torch.device, notices: Notices, scheme: Scheme | None = None) -> PackedLayer:
+        """`scheme` replaces the stored choice of activations. The weights never change."""
+        layer = self.recipe.read(device)
+        if isinstance(layer, PackedLayer):
+            if scheme is None:
+                return layer
+            layer = layer.to_plain()
+        if scheme is not None:
+            layer = self._with_activations_of(scheme, layer, notices)
+        if obstacle := activation_obstacle(layer):
+            notices.add(f"no kernel takes {obstacle}, so these layers run on 16-bit activations", self.stored.name)
+            layer = layer._replace(activations=None)
+        with self.stored.blame(self.recipe.codes):
+            return PackedLayer.from_plain(layer)
+
+    def load_bias(self, device: torch.device) -> Tensor | None:
+        return self.stored.read_floats("bias", device) if self.has_bias else None
+
+    def _with_activations_of(self, scheme: Scheme, layer: PlainLayer, notices: Notices) -> PlainLayer:
+        if scheme.weights != layer.kind:
+            notices.add(f"{scheme.name} does not apply to {layer.kind} weights, which run as stored", self.stored.name)
+            return layer
+        stored = layer.activations
+        static = stored.static if stored else None
+        # Of the presets, only fp8-tensor and the int8 ones may be static.
+        may_be_static = scheme.activations == "int8" or scheme.activation_scope == "tensor"
+        if stored and static and not (may_be_static and stored.kind == scheme.activations):
+            notices.add(f"{scheme.name} does not use the stored activation scales", self.stored.name)
+            static = None
+        return layer._replace(activations=activations_of(scheme, static))

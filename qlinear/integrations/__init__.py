@@ -1,0 +1,1 @@
+"""Loading and saving transformers models. Only this package, and the commands, import transformers."""

@@ -1,0 +1,91 @@
+"""Rewrites a quantized checkpoint in another format, a layer at a time. Float tensors are copied as they are."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+from qlinear.formats.packed import packed_settings
+from qlinear.formats.registry import stored_tensors, write_in
+from qlinear.formats.shards import new_folder, write_shards
+from qlinear.formats.stored import Writer
+from qlinear.integrations.checkpoint import SIDE_CONFIGS, Checkpoint
+from qlinear.integrations.saving import float_layers
+from qlinear.integrations.survey import Survey
+from qlinear.notices import Notices
+from qlinear.scheme import Scheme
+
+# What to ask the hub for. From a folder, everything but weights and their descriptions comes along.
+COMPANIONS = """added_tokens.json chat_template.jinja chat_template.json generation_config.json LICENSE merges.txt
+    preprocessor_config.json processor_config.json README.md special_tokens_map.json spiece.model tekken.json
+    tokenizer.json tokenizer.model tokenizer_config.json video_preprocessor_config.json vocab.json vocab.txt""".split()  # noqa: SIM905
+WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
+
+
+def convert(source: Survey, target: Path, save_format: str, scheme: Scheme | None, device: torch.device) -> int:
+    """Returns the size of the new tensors in bytes."""
+    checkpoint, model, match = source
+    match.raise_first_problem()
+    if not match.layers:
+        raise ValueError(
+            f"{checkpoint.name} has no quantized layer. Quantize it first: qlinear.from_pretrained(name, scheme=...), "
+            "then save_pretrained"
+        )
+    if scheme is not None:
+        match.require_weights_of(scheme)
+    weights = (f"{name}.weight" for name in float_layers(model, match.layers))
+    floats = [match.found.get(weight, weight).rpartition(".")[0] for weight in weights]
+
+    def write(writer: Writer | None) -> int:
+        notices = Notices(match.notices)
+        with new_folder(target) as folder:
+            size = write_shards(folder, _tensors(source, writer, scheme, device, notices))
+            settings = packed_settings() if writer is None else writer.settings(floats)
+            config = checkpoint.config.values | {"quantization_config": settings}
+            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            copy_companions(checkpoint, folder, notices)
+        Notices(notices | (writer.notices if writer else {})).warn()
+        return size
+
+    return write_in(save_format, write)
+
+
+def copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> None:
+    """The tokenizer, the chat templates, the generation config and the like."""
+    home = Path(checkpoint.name)
+    if not home.is_dir():
+        files = {name: path for name in COMPANIONS if (path := checkpoint.fetch(name))}
+    else:
+        paths = filter(Path.is_file, (*home.iterdir(), *home.glob("additional_chat_templates/*")))
+        files = {str(path.relative_to(home)): path for path in paths}
+    for name, path in files.items():
+        if name in ("config.json", *SIDE_CONFIGS) or name.endswith(WEIGHT_SUFFIXES):
+            continue
+        # The hub's cache links to its blobs. Any other link could carry a private file into a folder that is shared.
+        if (
+            home.is_dir()
+            and not path.resolve().is_relative_to(home.resolve())
+            and path.resolve().parent.name != "blobs"
+        ):
+            notices.add("links that lead out of the folder are not followed, so copy these yourself", name)
+            continue
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def _tensors(
+    source: Survey, writer: Writer | None, scheme: Scheme | None, device: torch.device, notices: Notices
+) -> Iterator[tuple[str, Tensor]]:
+    match = source.match
+    for layer in tqdm(match.layers.values(), desc="Converting layers", disable=None):
+        yield from stored_tensors(writer, layer.stored.prefix, layer.load(device, notices, scheme)).items()
+        if (bias := layer.load_bias(torch.device("cpu"))) is not None:
+            yield f"{layer.stored.prefix}.bias", bias
+    for name, layer in match.expanded.items():
+        yield f"{layer.stored.prefix}.weight", match.expand(source.model, name)
+    for stored in match.floats.values():
+        yield stored, match.files.read(stored)

@@ -1,0 +1,166 @@
+"""The two ways in which a loading model gets its quantized layers: from a quantized checkpoint, or from floats."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.logging import tqdm
+
+from qlinear.formats.settings import CheckpointError
+from qlinear.formats.source import LayerSource
+from qlinear.integrations.matching import Match, tied_weights
+from qlinear.integrations.placeholder import Placeholder
+from qlinear.kernels.layout import PackedWeight, pack
+from qlinear.layer import QuantLinear
+from qlinear.notices import Notices
+from qlinear.quantize.experts import (
+    expert_linears,
+    is_stacked_experts,
+    slices_of,
+    stacked_parameters,
+    unstack,
+)
+from qlinear.quantize.linears import is_conv1d, weight_shape
+from qlinear.quantize.model import EMBEDDING, NAMED, TIED, find_targets
+from qlinear.quantize.rounding import quantize_weight
+from qlinear.scheme import ALL, Scheme
+
+
+class Filling:
+    """Puts placeholders into an empty model, and swaps the layers in once transformers has finished."""
+
+    def __init__(self, model: Any, notices: Notices) -> None:
+        self.model, self.notices = model, notices
+        self.awaited: set[str] = set()  # parameters that transformers should hand over instead of keeping
+
+    def finish(self) -> None:
+        places: dict[Placeholder, list[str]] = {}
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            if isinstance(module, Placeholder):
+                places.setdefault(module, []).append(name)
+        # The largest come first, while there is most room for their scratch.
+        ordered = sorted(places, key=lambda placeholder: -placeholder.size)
+        for placeholder in tqdm(ordered, desc="Loading quantized layers") if ordered else ():
+            layer = placeholder.fill()
+            for name in places[placeholder]:
+                self.model.set_submodule(name, layer)
+        self.notices.warn()
+
+
+class FromQuantized(Filling):
+    def __init__(self, model: Any, match: Match, scheme: Scheme | None) -> None:
+        super().__init__(model, match.notices)
+        self._scheme = scheme
+        for module in map(model.get_submodule, match.stacks):
+            unstack(module, expert_linears(module))
+        for name, source in match.layers.items():
+            make = functools.partial(self._load, source, model.get_submodule(name).weight.dtype)
+            model.set_submodule(name, Placeholder(source.recipe.size, make))
+        for target, source_name in tied_weights(model).items():
+            if {target.removesuffix(".weight"), source_name.removesuffix(".weight")} & match.layers.keys():
+                del model.all_tied_weights_keys[target]  # the head has weights of its own
+                for config in (model.config, model.config.get_text_config()):
+                    config.tie_word_embeddings = False
+
+    def _load(self, source: LayerSource, dtype: torch.dtype, device: torch.device) -> QuantLinear:
+        bias = source.load_bias(device)
+        return QuantLinear(
+            *source.load(device, self.notices, self._scheme), bias if bias is None else bias.to(dtype), dtype
+        )
+
+
+class FromFloats(Filling):
+    """transformers hands over each weight as it reads it, so that no more than one is ever held as floats."""
+
+    def __init__(self, model: Any, notices: Notices, scheme: Scheme, skip: list[str], match: Match | None) -> None:
+        super().__init__(model, notices)
+        self._scheme, self._match = scheme, match
+        self._transposed: set[str] = set()
+        self._weights: dict[str, tuple[PackedWeight, torch.dtype]] = {}
+        self._biases: dict[str, Tensor] = {}
+        self._shapes: dict[str, torch.Size] = {}
+        self._failure: Exception | None = None
+        skipped: dict[str, str] = {}
+        ties = {name for tie in tied_weights(model).items() for name in tie}
+        for names in find_targets(model, skip, skipped, ties):
+            self._await(names)
+        for name, reason in skipped.items():
+            if reason not in (NAMED, TIED, EMBEDDING):
+                notices.add(f"these weights stay float ({reason})", name)
+
+    def convert(self, tensors: dict[str, Any], missing_keys: set[str], **unused: Any) -> dict[str, Tensor]:
+        """What transformers calls. Returns the tensors that it should keep after all."""
+        kept = {}
+        for name, tensor in tensors.items():
+            if name not in self.awaited:
+                kept[name] = tensor
+                continue
+            self.awaited.remove(name)
+            missing_keys.discard(name)
+            owner, _, role = name.rpartition(".")
+            module = self.model.get_submodule(owner)
+            delattr(module, role)
+            if isinstance(module, Placeholder):
+                module.clear(role)
+            try:
+                if self._failure is None:
+                    self._receive(name, module, tensor[0] if isinstance(tensor, list) else tensor)
+            except Exception as error:  # transformers would replace it with one that names no cause
+                self._failure = error
+        return kept
+
+    def finish(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self.awaited:
+            raise self._error(min(self.awaited), "is missing. If that layer is meant to be new, name it in skip=[...]")
+        super().finish()
+
+    def _await(self, names: list[str]) -> None:
+        name, module = names[0], self.model.get_submodule(names[0])
+        if is_stacked_experts(module):
+            parameters, owner = stacked_parameters(module), module
+            layers = expert_linears(module).items()
+            unstack(module, {part: self._placeholder(f"{name}.{part}", layer) for part, layer in layers})
+        else:
+            parameters, owner = dict(module.named_parameters(recurse=False)), self._placeholder(name, module)
+            self._transposed |= {name} if is_conv1d(module) else set()
+            for alias in names:
+                self.model.set_submodule(alias, owner)
+        for role, parameter in parameters.items():
+            setattr(owner, role, parameter)
+            self.awaited.add(f"{name}.{role}")
+            self._shapes[f"{name}.{role}"] = parameter.shape
+
+    def _placeholder(self, name: str, linear: nn.Module) -> Placeholder:
+        (n, k), scheme = weight_shape(linear), self._scheme
+        scales = n if scheme.is_blockwise or scheme.group_size == ALL else n * -(-k // scheme.group_size)
+        size = n * k // (2 if scheme.weights == "int4" else 1) + scales * (2 if scheme.symmetric else 3)
+        return Placeholder(size, functools.partial(self._assemble, name))
+
+    def _receive(self, name: str, module: nn.Module, tensor: Tensor) -> None:
+        owner, _, role = name.rpartition(".")
+        if tensor.shape != self._shapes[name]:
+            raise self._error(name, f"is {list(tensor.shape)}, but the config calls for {list(self._shapes[name])}")
+        if isinstance(module, Placeholder):
+            parts = [(owner, role, tensor.T if owner in self._transposed and role == "weight" else tensor)]
+        else:
+            parts = [(f"{owner}.{part}", kind, values) for part, kind, values in slices_of(module, role, tensor)]
+        for layer, kind, values in parts:
+            if not values.isfinite().all():
+                raise self._error(name, f"holds NaN or infinity, as {values.dtype}")
+            if kind == "bias":
+                self._biases[layer] = values
+            else:
+                self._weights[layer] = pack(quantize_weight(values, self._scheme), self._scheme), values.dtype
+
+    def _error(self, name: str, cause: str) -> CheckpointError:
+        if self._match is None:
+            return CheckpointError(f"{self.model.name_or_path}: {name} {cause}")
+        stored = self._match.found.get(name, name)
+        return self._match.files.error(stored, cause if stored == name else f"is part of {name}, which {cause}")
+
+    def _assemble(self, name: str, device: torch.device) -> QuantLinear:
+        packed, dtype = self._weights.pop(name)
+        return QuantLinear(packed, self._scheme, self._biases.pop(name, None), dtype).to(device)

@@ -1,0 +1,139 @@
+"""`qlinear.from_pretrained`."""
+
+import copy
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from qlinear.formats.settings import CheckpointError, read_json
+from qlinear.integrations.checkpoint import (
+    HUB_KEYWORDS,
+    Checkpoint,
+    empty_model,
+    model_config,
+    open_checkpoint,
+    safetensors_of,
+    stored_dtype,
+)
+from qlinear.integrations.matching import Match, match_tensors
+from qlinear.integrations.quantizer import QuantizationConfig, Request
+from qlinear.layer import QuantLinear
+from qlinear.scheme import OPTIONS
+
+
+def from_pretrained(
+    name: str | os.PathLike[str], scheme: str | None = None, *, skip: str | Iterable[str] = (), **keywords: Any
+) -> Any:
+    """Loads a transformers model with its quantized weights packed, one layer at a time.
+
+    Args:
+        name: a folder or a hub name. GPTQ, AWQ, auto-round, compressed-tensors, FP8, packed or float.
+        scheme: a preset. A float checkpoint is quantized to it. A quantized one keeps its weights and takes only
+            the preset's activations, so "w4a8-fp8" runs a W4A16 checkpoint as W4A8.
+        skip: modules of a float checkpoint to leave float, as in `quantize_model`.
+        keywords: the scheme's options, such as `group_size`; the rest, such as `device_map`, go to transformers.
+
+    Raises ValueError, naming the file and the tensor, for a checkpoint that is damaged or not supported.
+    """
+    wanted = _wanted(scheme, skip, keywords)
+    trusted = bool(keywords.pop("trust_remote_code", False))
+    hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
+    checkpoint = open_checkpoint(name, keywords.get("variant"), **hub)
+    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or "auto"
+    config, keywords = _config_and_rest(checkpoint, trusted, keywords)
+    model = empty_model(checkpoint, copy.deepcopy(config), trusted)
+
+    if checkpoint.files is None and checkpoint.reader is None and keywords.get("use_safetensors") is False:
+        match, source = None, checkpoint.name
+    else:
+        files = safetensors_of(checkpoint)
+        match, source = match_tensors(model, files, checkpoint.reader, keywords.get("key_mapping")), None
+        match.raise_first_problem()
+        if match.layers and wanted is not None:
+            _check_reuse(checkpoint, match, wanted)
+        keywords |= {"state_dict": _float_tensors(model, match)}
+        dtype = (config.dtype or stored_dtype(files)) if dtype == "auto" else dtype
+    if keywords.get("generation_config") is None and model.can_generate():
+        keywords["generation_config"] = _generation_config(checkpoint, config)
+
+    request = Request(match, wanted)
+    loaded = type(model).from_pretrained(
+        source, config=config, dtype=dtype, quantization_config=request, trust_remote_code=trusted, **keywords | hub
+    )
+    model = loaded[0] if keywords.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    if not any(isinstance(module, QuantLinear) for module in model.modules()):
+        model.hf_quantizer.remove_quantization_config(model)
+        remedy = "" if wanted else "; pass scheme= to quantize it"
+        warnings.warn(f"qlinear: {checkpoint.name} was loaded with no quantized layer{remedy}", stacklevel=2)
+    return loaded
+
+
+class _Unread:
+    """A tensor that transformers reads, by indexing it, when it gets to it."""
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._read()[index]
+
+
+def _float_tensors(model: Any, match: Match) -> dict[str, _Unread]:
+    reads = {name: functools.partial(match.files.read, stored) for name, stored in match.floats.items()}
+    reads |= {f"{name}.weight": functools.partial(match.expand, model, name) for name in match.expanded}
+    return {name: _Unread(read) for name, read in reads.items()}
+
+
+def _wanted(scheme: str | None, skip: str | Iterable[str], keywords: dict[str, Any]) -> QuantizationConfig | None:
+    """Takes what concerns quantizing out of `keywords`."""
+    options = {key: value for key in OPTIONS if (value := keywords.pop(key, None)) is not None}
+    given = keywords.pop("quantization_config", None)
+    if given is not None:
+        if not isinstance(given, QuantizationConfig) or scheme or skip or options:
+            raise TypeError("pass either scheme= and its options, or a qlinear.QuantizationConfig")
+        return given
+    if scheme is None and (skip or options):
+        raise TypeError(f"{next(iter(options), 'skip')} is for quantizing a float checkpoint, and needs scheme=")
+    return None if scheme is None else QuantizationConfig(scheme, skip=skip, **options)
+
+
+def _config_and_rest(checkpoint: Checkpoint, trusted: bool, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if (given := keywords.pop("config", None)) is None:
+        return model_config(checkpoint, trusted, **keywords)
+    if not isinstance(given, transformers.PreTrainedConfig):
+        raise TypeError(f"config must be a transformers config object, not {type(given).__name__}")
+    config = copy.deepcopy(given)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config, keywords
+
+
+def _check_reuse(checkpoint: Checkpoint, match: Match, wanted: QuantizationConfig) -> None:
+    for option in ("skip", "group_size", "block_rows", "symmetric"):
+        if getattr(wanted, option, None) not in (None, []):
+            raise ValueError(
+                f"{checkpoint.name} is quantized already, and is never quantized again, so {option} does not apply. "
+                "Start from the float model to change it"
+            )
+    match.require_weights_of(wanted.resolved())
+
+
+def _generation_config(checkpoint: Checkpoint, config: Any) -> Any:
+    if (path := checkpoint.fetch("generation_config.json")) is None:
+        # Older checkpoints keep these settings in config.json.
+        known = vars(transformers.GenerationConfig())
+        values = {key: value for key, value in checkpoint.config.values.items() if key in known}
+        generation = transformers.GenerationConfig.from_model_config(config)
+        generation.update(**values)
+        return generation
+    values = read_json(path).values
+    try:
+        return transformers.GenerationConfig.from_dict(values)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{path}: {error}") from error

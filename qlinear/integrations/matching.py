@@ -1,0 +1,201 @@
+"""Matches a checkpoint's tensors to a model by their headers alone, and accounts for every one on both sides."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qlinear.formats.files import FLOATS, TensorFiles
+from qlinear.formats.settings import CheckpointError
+from qlinear.formats.source import LayerSource
+from qlinear.formats.stored import Reader, StoredModule
+from qlinear.integrations.naming import EXPERT, LoadNames
+from qlinear.kernels.layout import unpack
+from qlinear.notices import Notices
+from qlinear.quantize.experts import expert_linears, is_stacked_experts, unstack
+from qlinear.quantize.linears import has_own_forward, is_conv1d, linear_base, weight_shape
+from qlinear.scheme import Scheme
+
+KV_CACHE = re.compile(r".*(attn|attention)\w*\.(([qkv]|kv|prob)_|[kv]_proj\.(k|v|output)_)(scale|zero_point)")
+RECOMPUTED = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_)?bias)")
+
+
+@dataclass
+class Match:
+    """Keys are names in the model."""
+
+    files: TensorFiles
+    layers: dict[str, LayerSource] = field(default_factory=dict)  # become QuantLinear
+    expanded: dict[str, LayerSource] = field(default_factory=dict)  # quantized, but the model needs them as floats
+    stacks: list[str] = field(default_factory=list)  # of experts, which become single layers
+    floats: dict[str, str] = field(default_factory=dict)  # the name to give transformers: the name in the files
+    found: dict[str, str] = field(default_factory=dict)  # each of the model's tensors: one that it comes from
+    notices: Notices = field(default_factory=Notices)
+    problems: list[CheckpointError] = field(default_factory=list)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            self.problems.append(error)
+
+    def require_weights_of(self, scheme: Scheme) -> None:
+        """Quantizing again would lose accuracy, so a scheme may only choose the activations."""
+        kinds = sorted({source.recipe.kind for source in self.layers.values()})
+        if scheme.weights not in kinds:
+            raise ValueError(
+                f"{self.files.listing} has {' and '.join(kinds) or 'float'} weights, and {scheme.name} has "
+                f"{scheme.weights} ones. Stored weights are not quantized again: choose a scheme with the same "
+                "weights, or load the float model with this one"
+            )
+
+    def expand(self, model: Any, name: str) -> Tensor:
+        weight = unpack(self.expanded[name].load(torch.device("cpu"), Notices()).packed).dequantize()
+        return (weight.T if is_conv1d(model.get_submodule(name)) else weight).contiguous()
+
+    def raise_first_problem(self) -> None:
+        if len(self.problems) == 1:
+            raise self.problems[0]
+        if self.problems:
+            raise CheckpointError(
+                f"{self.problems[0]}. (`qlinear inspect` lists {len(self.problems) - 1} more problems)"
+            )
+
+
+def match_tensors(
+    model: Any, files: TensorFiles, reader: Reader | None, key_mapping: dict[str, str] | None = None
+) -> Match:
+    """`model` is on the meta device, and its quantized experts get unstacked."""
+    match = Match(files)
+    prefixes = _quantized_prefixes(files, reader)
+    if reader is not None and reader.promises_layers and not prefixes:
+        raise CheckpointError(
+            f"{files.listing}: the config says {reader.name}, but no tensor is named like a quantized layer's "
+            f"(*.{reader.markers[0]})"
+        )
+    _unstack_quantized_experts(model, match, prefixes, LoadNames(model, key_mapping))
+    names = LoadNames(model, key_mapping)
+    claimed: set[str] = set()
+    for prefix, own in prefixes.items():
+        if reader is not None and (name := names.renamed(f"{prefix}.weight")) and name not in match.found:
+            match.found |= dict.fromkeys((name, name.removesuffix("weight") + "bias"), own[0])
+            claimed |= _match_layer(model, match, reader, prefix, name, own)
+
+    for stored in files.entries:
+        if stored not in claimed:
+            with match.collecting():
+                _match_float(model, match, names, stored)
+    _find_missing(model, match, names)
+    return match
+
+
+def tied_weights(model: Any) -> dict[str, str]:
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def _quantized_prefixes(files: TensorFiles, reader: Reader | None) -> dict[str, list[str]]:
+    """Each quantized module's prefix, and the names of its tensors."""
+    tensors, quantized = defaultdict(list), set()
+    for name, entry in files.entries.items():
+        prefix, _, suffix = name.rpartition(".")
+        tensors[prefix].append(name)
+        if reader is not None and (
+            suffix in reader.markers or (suffix == "weight" and entry.dtype in ("I8", "F8_E4M3"))
+        ):
+            quantized.add(prefix)
+    return {prefix: names for prefix, names in tensors.items() if prefix in quantized}
+
+
+def _unstack_quantized_experts(model: Any, match: Match, prefixes: dict[str, list[str]], names: LoadNames) -> None:
+    stacks = dict.fromkeys(expert["stack"] for expert in map(EXPERT.fullmatch, prefixes) if expert)
+    present = {
+        (expert["stack"], int(expert["index"])) for expert in map(EXPERT.fullmatch, match.files.entries) if expert
+    }
+    for stored in stacks:
+        name = (names.renamed(f"{stored}.down_proj") or "").removesuffix(".down_proj")
+        if name and is_stacked_experts(module := model.get_submodule(name)):
+            for index in range(len(module.down_proj)):  # before the work of making so many layers
+                if (stored, index) not in present:
+                    raise match.files.error(f"{stored}.{index}.*", "is missing: the config has more experts")
+            unstack(module, expert_linears(module))
+            match.stacks.append(name)
+
+
+def _match_layer(model: Any, match: Match, reader: Reader, prefix: str, weight: str, own: list[str]) -> set[str]:
+    """Returns the tensors that it has dealt with."""
+    name = weight.removesuffix(".weight")
+    module = model.get_submodule(name)
+    with match.collecting():
+        if module.weight.ndim != 2:
+            entry = match.files.entries[own[0]]
+            raise match.files.error(own[0], f"is {entry}, as if quantized, but {name} has no weight matrix")
+        base = linear_base(module)
+        kind = type(module).__name__
+        classes = (kind, "Embedding" if isinstance(module, nn.Embedding) else "Linear")
+        stored = StoredModule(match.files, prefix, name, classes, *weight_shape(module))
+        has_bias = getattr(module, "bias", None) is not None
+        if has_bias or stored.entry("bias"):
+            stored.claim("bias", FLOATS, (stored.n,))
+        source = LayerSource(stored, reader.prepare(stored), has_bias)
+        if not has_bias and stored.entry("bias") and match.files.read(f"{prefix}.bias").any():  # auto-gptq adds zeros
+            raise stored.error("bias", "is not zero, but the model's config gives that layer no bias")
+        if base and not has_own_forward(module, base):
+            match.layers[name] = source
+        else:
+            match.expanded[name] = source
+            match.floats |= {f"{name}.bias": f"{prefix}.bias"} if has_bias else {}
+            match.notices.add(f"weights of {kind}, which is no plain linear layer, are expanded to floats", name)
+        return stored.claimed
+    return set(own)
+
+
+def _match_float(model: Any, match: Match, names: LoadNames, stored: str) -> None:
+    entry = match.files.entries[stored]
+    converted = names.converted(stored)
+    name = None if converted else names.renamed(stored)
+    if not converted and name is None:
+        _set_aside(model, match, stored)
+        return
+    if name in match.found:
+        raise match.files.error(stored, f"is extra: {match.found[name]} fills that part of the model already")
+    match.found |= dict.fromkeys(converted or [str(name)], stored)
+    expected = names.state[name or converted[0]]
+    if expected.is_floating_point() and entry.dtype not in FLOATS:
+        raise match.files.error(
+            stored, f"is {entry}, but no quantization config that qlinear can read says how to make floats of it"
+        )
+    if name and entry.shape != expected.shape:
+        raise match.files.error(stored, f"is {entry}, but the model's config calls for {list(expected.shape)}")
+    # transformers would take a float expert beside quantized ones for a slice of the stack that is gone.
+    match.floats[name if name and EXPERT.fullmatch(name) else stored] = stored
+
+
+def _set_aside(model: Any, match: Match, stored: str) -> None:
+    if KV_CACHE.fullmatch(stored):
+        match.notices.add("the KV cache stays unquantized, so its scales are not loaded", stored)
+    elif not RECOMPUTED.fullmatch(stored):
+        if not any(re.search(pattern, stored) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
+            cause = f"is extra: {type(model).__name__}, with this config, has no place for it"
+            raise match.files.error(stored, cause + " (AWQ's scaled activations)" * stored.endswith("act.scales"))
+        match.notices.add(f"{type(model).__name__} does not use some tensors, which are not loaded", stored)
+
+
+def _find_missing(model: Any, match: Match, names: LoadNames) -> None:
+    quantized = {f"{name}.weight" for name in match.layers}
+    ties = [tie for tie in tied_weights(model).items() if not quantized.intersection(tie)]
+    sources = {source for tie in ties for source in tie[1:] if match.found.keys() & tie}
+    optional = sources | {target for target, source in ties if source in sources}
+    ignored = model._keys_to_ignore_on_load_missing or ()
+    missing = [name for name in names.state if name not in match.found and name not in optional]
+    # Missing tensors come first, since they often explain the extra ones.
+    match.problems[:0] = [
+        match.files.error(name, "is missing")
+        for name in missing
+        if not any(re.search(pattern, name) for pattern in ignored)
+    ]

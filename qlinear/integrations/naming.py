@@ -1,0 +1,63 @@
+"""Translates between a tensor's name in a checkpoint and its name in a transformers model, which often differ."""
+
+import re
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+
+MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+EXPERT = re.compile(r"(?P<stack>.*\bexperts)\.(?P<index>[0-9]{1,9})\.(?P<projection>\w+)(?P<role>\.\w+)?")
+
+
+class LoadNames:
+    """From a checkpoint's names to those of the model, as it is when this is made."""
+
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None) -> None:
+        conversions = get_model_conversion_mapping(model, key_mapping)
+        self._renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
+        self._converters = [one for one in conversions if isinstance(one, WeightConverter)]
+        self._base = model.base_model_prefix
+        self.state = model.state_dict()
+
+    def renamed(self, stored: str) -> str | None:
+        """The model's tensor that holds just these values."""
+        spellings = [stored]
+        if (expert := EXPERT.fullmatch(stored)) and expert["projection"] in MIXTRAL_NAMES:
+            spellings.append(_with_projection(expert, MIXTRAL_NAMES[expert["projection"]]))
+        for spelling in spellings:
+            for renamings in (self._renamings, []):
+                if (name := rename_source_key(spelling, renamings, [], self._base, self.state)[0]) in self.state:
+                    return name  # type: ignore[no-any-return]
+        return None
+
+    def converted(self, stored: str) -> list[str]:
+        """The model's tensors that transformers makes from this one, by stacking, splitting or transposing."""
+        name, pattern = rename_source_key(stored, self._renamings, self._converters, self._base, self.state)
+        if pattern is None or name not in self.state:
+            return []
+        targets = next(one.target_patterns for one in self._converters if pattern in one.source_patterns)
+        return [name.replace(targets[0], target) for target in targets]
+
+
+class SaveNames:
+    """From the names of a model's modules to those that its original checkpoints, and so vLLM, use."""
+
+    def __init__(self, model: Any) -> None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        renamings = [
+            one for one in conversions if isinstance(one, WeightRenaming) and not isinstance(one, PrefixChange)
+        ]
+        self._reversed = [one.reverse_transform() for one in reversed(renamings)]
+        mixtral = any(".w1." in pattern for one in conversions for pattern in one.source_patterns)
+        self._projections = {ours: theirs for theirs, ours in MIXTRAL_NAMES.items() if mixtral}
+
+    def stored(self, module: str) -> str:
+        if (expert := EXPERT.fullmatch(module)) and expert["projection"] in self._projections:
+            module = _with_projection(expert, self._projections[expert["projection"]])
+        name: str = rename_source_key(f"{module}.weight", self._reversed, [], reverse=True)[0]
+        return name.removesuffix(".weight")
+
+
+def _with_projection(expert: re.Match[str], projection: str) -> str:
+    return f"{expert['stack']}.{expert['index']}.{projection}{expert['role'] or ''}"

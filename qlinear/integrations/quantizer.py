@@ -1,0 +1,152 @@
+"""qlinear's side of transformers' quantizer interface.
+
+Importing transformers' own registry imports this, so whatever needs more of transformers is imported late.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from qlinear.integrations.placeholder import ROOM, Placeholder
+from qlinear.notices import Notices
+from qlinear.quantize.experts import is_unstacked_experts
+from qlinear.scheme import OPTIONS, Scheme, load_scheme
+
+if TYPE_CHECKING:
+    from qlinear.integrations.filling import Filling
+    from qlinear.integrations.matching import Match
+
+METHOD = "qlinear"
+
+
+@register_quantization_config(METHOD)
+class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """For transformers' `from_pretrained(float_checkpoint, quantization_config=...)`, as `quantize_model` takes it."""
+
+    def __init__(
+        self, scheme: str = "w4a16", *, skip: str | Iterable[str] = (), quant_method: str = METHOD, **options: Any
+    ) -> None:
+        if not isinstance(scheme, str):
+            raise TypeError(f"scheme must be a preset's name, such as 'w4a16', not {type(scheme).__name__}")
+        load_scheme(scheme, **options)
+        self.quant_method, self.scheme = METHOD, scheme
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.__dict__.update(options)
+
+    def resolved(self) -> Scheme:
+        return load_scheme(self.scheme, **{key: getattr(self, key, None) for key in OPTIONS})
+
+
+class Request(QuantizationConfigMixin):  # type: ignore[misc]
+    """What qlinear.from_pretrained sends to the quantizer, by way of transformers."""
+
+    def __init__(self, match: "Match | None", wanted: QuantizationConfig | None) -> None:
+        self.quant_method, self.contents = METHOD, (match, wanted)
+
+
+class InMemory(QuantizationConfigMixin):  # type: ignore[misc]
+    """Describes a loaded model's state_dict, in case something saves that without asking the quantizer."""
+
+    def __init__(self) -> None:
+        self.quant_method = METHOD
+
+    def to_dict(self) -> dict[str, Any]:
+        from qlinear.formats.packed import packed_settings
+
+        return packed_settings()
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):  # type: ignore[misc]
+    save_format: str | None = None  # None: the first format that holds every layer exactly
+
+    def __init__(self, quantization_config: Any, **_: Any) -> None:
+        # transformers is never handed a quantized tensor, and so treats every checkpoint as float.
+        super().__init__(InMemory(), pre_quantized=False)
+        self._match: Match | None = None
+        self._wanted: QuantizationConfig | None = None
+        if isinstance(quantization_config, Request):
+            self._match, self._wanted = quantization_config.__dict__.pop("contents")  # it is about to be deep-copied
+        elif isinstance(quantization_config, QuantizationConfig):
+            self._wanted = quantization_config
+        self._filling: Filling | None = None
+        self._shapes: dict[str, Any] = {}
+        self._has_experts = False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        from qlinear.integrations.filling import Filling, FromFloats, FromQuantized
+
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError("qlinear cannot shard a model for tensor parallelism; spread it with device_map instead")
+        match, wanted = self._match, self._wanted
+        notices = Notices() if match is None else match.notices
+        if match is not None and match.layers:
+            self._filling = FromQuantized(model, match, wanted and wanted.resolved())
+        elif wanted is not None:
+            self._filling = FromFloats(model, notices, wanted.resolved(), wanted.skip, match)
+        else:
+            self._filling = Filling(model, notices)
+        self._shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
+        self._ignored = model._keys_to_ignore_on_load_missing
+        model._keys_to_ignore_on_load_missing = {*(self._ignored or ()), rf"\.{ROOM}$"}
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        from qlinear.formats.settings import CheckpointError
+
+        filling, shapes = self._filling, self._shapes
+        self._filling, self._match, self._shapes = None, None, {}  # the model keeps this object
+        model._keys_to_ignore_on_load_missing = self._ignored
+        for name, tensor in model.named_parameters():  # with a quantizer, transformers 5.17 checks no shape
+            if tensor.shape != shapes.get(name, tensor.shape):
+                raise CheckpointError(
+                    f"{name} loads as {list(tensor.shape)}, but the config calls for {list(shapes[name])}"
+                )
+        if filling is not None:
+            filling.finish()
+        self._has_experts = any(map(is_unstacked_experts, model.modules()))
+        model.is_quantized = False  # or transformers would refuse .half() and .float(), which are safe here
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return self._filling is not None and param_name in self._filling.awaited
+
+    def get_quantize_ops(self) -> Any:
+        return self._filling
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if param_name.endswith(f".{ROOM}"):
+            owner = model.get_submodule(param_name.rpartition(".")[0])
+            return owner.size if isinstance(owner, Placeholder) else param.element_size()
+        return 0 if self.param_needs_quantization(model, param_name) else param.element_size()
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        from qlinear.integrations.saving import portable_state
+
+        return portable_state(model, self.save_format), {}
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return not self._has_experts  # whose token counts are known only on the device
+
+
+def make_savable(model: Any) -> None:
+    """Lets a transformers model that was quantized in place write portable checkpoints."""
+    from transformers import PreTrainedModel
+
+    if not isinstance(model, PreTrainedModel):
+        return
+    if getattr(model, "hf_quantizer", None) is None:
+        model.hf_quantizer = Quantizer(None)
+        if model.base_model is model:  # it may be the inner part of a model, which will save without asking us
+            model.config.quantization_config = InMemory()
+    if isinstance(model.hf_quantizer, Quantizer):
+        model.hf_quantizer._has_experts = any(map(is_unstacked_experts, model.modules()))
