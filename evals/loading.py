@@ -59,7 +59,7 @@ def write_case(target: Path, config: Any, shapes: dict[str, torch.Size], scheme:
     def write(writer: Writer | None) -> None:
         with new_folder(target) as folder:
             write_shards(folder, tensors(writer))
-            settings = writer.settings(["lm_head"]) if writer else packed_settings() if scheme else None
+            settings = writer.settings(["lm_head"], {}) if writer else packed_settings() if scheme else None
             (folder / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": settings}))
 
     if not target.exists():

@@ -10,7 +10,7 @@ from qlinear.formats.files import FLOATS
 from qlinear.formats.fp8 import require_wide_blocks
 from qlinear.formats.plain import BITS, BLOCK_COLUMNS, Activations, PlainLayer
 from qlinear.formats.settings import Patterns, Settings
-from qlinear.formats.stored import ONE_NUMBER, Reader, Recipe, Shape, StoredModule, count_of
+from qlinear.formats.stored import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule, count_of
 from qlinear.formats.words import unpack_words, word_count
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
@@ -176,7 +176,7 @@ def _claim_input_range(module: StoredModule, group: Group) -> None:
 
 def _read_values(module: StoredModule, group: Group, codes: str, device: torch.device) -> Tensor:
     n, k = module.n, module.k
-    if module.entry("weight_shape") and (said := module.read("weight_shape", torch.device("cpu")).tolist()) != [n, k]:
+    if module.entry("weight_shape") and (said := module.read("weight_shape", CPU).tolist()) != [n, k]:
         raise module.error("weight_shape", f"holds {said}, but the model's config makes the layer [{n}, {k}]")
     values = module.read(codes, device)
     if codes == "weight_packed":
@@ -211,7 +211,7 @@ def _read_g_idx(module: StoredModule, group: Group, device: torch.device) -> Ten
 def _read_activations(module: StoredModule, group: Group) -> Activations | None:
     if not group.static or group.activations is None:
         return group.activations
-    zero = module.read("input_zero_point", torch.device("cpu")).float() if module.entry("input_zero_point") else None
+    zero = module.read("input_zero_point", CPU).float() if module.entry("input_zero_point") else None
     if zero is not None and group.activations.symmetric and zero.any():
         raise module.error("input_zero_point", "is not zero, but the config says symmetric: true")
     return Activations(group.activations.kind, static=module.read_static_range("input_scale", zero))

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -57,8 +58,11 @@ class CompressedTensorsWriter(Writer):
         self._targets[json.dumps(group)].append(name)
         return tensors
 
-    def settings(self, float_layers: list[str]) -> dict[str, Any]:
-        groups = [json.loads(text) | {"targets": names} for text, names in self._targets.items()]
+    def settings(self, float_layers: list[str], aliases: Mapping[str, str]) -> dict[str, Any]:
+        def both(names: list[str]) -> list[str]:  # vLLM looks for one spelling, and transformers for the other
+            return list(dict.fromkeys(spelling for name in names for spelling in (name, aliases.get(name, name))))
+
+        groups = [json.loads(text) | {"targets": both(names)} for text, names in self._targets.items()]
         if len(groups) == 1:
             heads = [name for name in groups[0]["targets"] if name.rpartition(".")[2] in HEADS]
             groups[0]["targets"] = ["Linear", *heads]
@@ -68,7 +72,7 @@ class CompressedTensorsWriter(Writer):
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": float_layers,
+            "ignore": both(float_layers),
         }
 
     def _in_whole_groups(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:

@@ -7,7 +7,7 @@ import torch
 
 from qlinear.formats.plain import Activations, PlainLayer, activations_of, as_scheme, scheme_for
 from qlinear.formats.settings import Settings
-from qlinear.formats.stored import Reader, Recipe, Shape, StoredModule, count_of
+from qlinear.formats.stored import CPU, Reader, Recipe, Shape, StoredModule, count_of
 from qlinear.kernels import tiling
 from qlinear.kernels.layout import (
     BUFFERS,
@@ -49,7 +49,9 @@ class PackedLayer(NamedTuple):
         if g_idx is not None:  # which may only stand for groups of a size that the kernels lack
             largest = int(g_idx.bincount().max())
             size = size if largest <= size and count_of(k, size) == weight.scales.shape[1] else largest
-            if count_of(k, size) == weight.scales.shape[1] and torch.equal(g_idx.cpu(), torch.arange(k) // size):
+            if count_of(k, size) == weight.scales.shape[1] and torch.equal(
+                g_idx.cpu(), torch.arange(k, device=CPU) // size
+            ):
                 g_idx = None
         rows = ALL if scheme.block_rows == ALL and weight.block_rows == n else weight.block_rows
         weight = replace(weight, g_idx=g_idx, group_size=size, block_rows=rows)
@@ -86,7 +88,7 @@ class PackedReader(Reader):
 def _read_header(module: StoredModule) -> tuple[Layout, Scheme, int]:
     entry = module.entry("header")
     module.claim("header", ["I32"], entry.shape if entry and entry.shape[:1] < (256,) else (len(Layout._fields) + 2,))
-    header = module.read("header", torch.device("cpu")).tolist()
+    header = module.read("header", CPU).tolist()
     if not isinstance(header, list) or len(header) != len(Layout._fields) + 2 or header[0] != VERSION:
         raise module.error("header", f"has {describe_header(header if isinstance(header, list) else [header])}")
     layout, columns = Layout(*header[1:-1]), header[-1]
@@ -165,7 +167,7 @@ def _check_values(module: StoredModule, packed: PackedWeight, scheme: Scheme) ->
         with module.blame("codes"):
             require_no_nan(packed.codes)
     if packed.columns is not None:
-        expected = torch.arange(layout.k - len(packed.columns), layout.k, dtype=torch.int32).clamp(min=-1)
+        expected = torch.arange(layout.k - len(packed.columns), layout.k, dtype=torch.int32, device=CPU).clamp(min=-1)
         if not torch.equal(packed.columns.sort().values.cpu(), expected):
             raise module.error("columns", "does not name each column once")
     if static := _static_range(packed):

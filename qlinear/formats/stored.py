@@ -1,7 +1,7 @@
 """What every format builds on: one module's tensors in a checkpoint, and the interfaces of readers and writers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from qlinear.formats.packed import PackedLayer
 
 Shape = tuple[int, ...]
+CPU = torch.device("cpu")
 ONE_NUMBER: tuple[Shape, ...] = ((), (1,), (1, 1))
 
 
@@ -69,16 +70,16 @@ class StoredModule:
         return self.files.read(f"{self.prefix}.{suffix}").to(device)
 
     def read_floats(self, suffix: str, device: torch.device, view: torch.dtype | None = None) -> Tensor:
-        tensor = self.read(suffix, device)
+        tensor = self.read(suffix, CPU)
         with self.blame(suffix):
-            return stored_floats(tensor if view is None else tensor.view(view), "its values")
+            return stored_floats(tensor if view is None else tensor.view(view), "its values").to(device)
 
     def read_g_idx(self, suffix: str, group_size: int, device: torch.device) -> Tensor | None:
         """None if the columns are in plain order."""
-        g_idx, groups = self.read(suffix, torch.device("cpu")).long(), count_of(self.k, group_size)
+        g_idx, groups = self.read(suffix, CPU).long(), count_of(self.k, group_size)
         if not 0 <= int(g_idx.min()) <= int(g_idx.max()) < groups:
             raise self.error(suffix, f"spans {int(g_idx.min())}..{int(g_idx.max())}, but there are {groups} groups")
-        if groups == 1 or torch.equal(g_idx, torch.arange(self.k, device="cpu") // group_size):
+        if groups == 1 or torch.equal(g_idx, torch.arange(self.k, device=CPU) // group_size):
             return None
         if (largest := int(g_idx.bincount().max())) > group_size:
             raise self.error(suffix, f"puts {largest} columns in one group, but the config says {group_size}")
@@ -88,7 +89,7 @@ class StoredModule:
         self.claim(scale, FLOATS, *ONE_NUMBER, why="static activations")
 
     def read_static_range(self, scale: str, zero: Tensor | None = None) -> StaticRange:
-        step = self.read(scale, torch.device("cpu"))
+        step = self.read(scale, CPU)
         with self.blame(scale):
             return static_range(step, zero)
 
@@ -138,8 +139,8 @@ class Writer(ABC):
         """By suffix. Raises UnfitError."""
 
     @abstractmethod
-    def settings(self, float_layers: list[str]) -> dict[str, Any]:
-        """The quantization config of the layers written so far."""
+    def settings(self, float_layers: list[str], aliases: Mapping[str, str]) -> dict[str, Any]:
+        """The quantization config of the layers written so far. `aliases` has what transformers renames them to."""
 
 
 def integer_zeros(layer: PlainLayer, weight: QuantizedWeight) -> Tensor | None:

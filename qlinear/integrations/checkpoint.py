@@ -1,6 +1,6 @@
 """Opens a checkpoint folder or hub repository: its config, its tensors' headers, and an empty model of its class."""
 
-import copy
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -88,7 +88,7 @@ def model_config(checkpoint: Checkpoint, trust_remote_code: bool, **keywords: An
     kind = "ministral" if kind == "mistral" and "layer_types" in settings else kind  # as AutoConfig decides
     keywords = {key: value for key, value in keywords.items() if key not in HUB_KEYWORDS}
     try:
-        values = copy.deepcopy(settings.values) | {"model_type": kind}
+        values = json.loads(json.dumps(settings.values), object_hook=_special_float) | {"model_type": kind}
         return transformers.CONFIG_MAPPING[kind].from_dict(values, return_unused_kwargs=True, **keywords)  # type: ignore[no-any-return]
     except Exception as error:  # each config class checks its fields in its own way
         raise CheckpointError(f"{settings.place}{_first_lines(error)}") from error
@@ -172,6 +172,11 @@ def _check_limits(settings: Settings, tensors: int | None) -> None:
 
 def _is_packed_header(name: str, files: TensorFiles) -> bool:
     return name.endswith(".header") and name.removesuffix("header") + "codes" in files.entries
+
+
+def _special_float(values: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
 def _first_lines(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -37,14 +37,18 @@ def convert(source: Survey, target: Path, save_format: str, scheme: Scheme | Non
         )
     if scheme is not None:
         match.require_weights_of(scheme)
-    weights = (f"{name}.weight" for name in float_layers(model, match.layers))
-    floats = [match.found.get(weight, weight).rpartition(".")[0] for weight in weights]
+
+    def by_stored_name(names: Iterable[str]) -> dict[str, str]:
+        return {match.found.get(f"{name}.weight", f"{name}.weight").rpartition(".")[0]: name for name in names}
+
+    floats = by_stored_name(float_layers(model, match.layers))
+    aliases = floats | by_stored_name(match.layers)
 
     def write(writer: Writer | None) -> int:
         notices = Notices(match.notices)
         with new_folder(target) as folder:
             size = write_shards(folder, _tensors(source, writer, scheme, device, notices))
-            settings = packed_settings() if writer is None else writer.settings(floats)
+            settings = packed_settings() if writer is None else writer.settings(list(floats), aliases)
             config = checkpoint.config.values | {"quantization_config": settings}
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             copy_companions(checkpoint, folder, notices)

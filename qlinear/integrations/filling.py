@@ -9,7 +9,7 @@ from transformers.utils.logging import tqdm
 
 from qlinear.formats.settings import CheckpointError
 from qlinear.formats.source import LayerSource
-from qlinear.integrations.matching import Match, tied_weights
+from qlinear.integrations.matching import Match, split_experts, tied_weights
 from qlinear.integrations.placeholder import Placeholder
 from qlinear.kernels.layout import PackedWeight, pack
 from qlinear.layer import QuantLinear
@@ -52,8 +52,8 @@ class FromQuantized(Filling):
     def __init__(self, model: Any, match: Match, scheme: Scheme | None) -> None:
         super().__init__(model, match.notices)
         self._scheme = scheme
-        for module in map(model.get_submodule, match.stacks):
-            unstack(module, expert_linears(module))
+        for name in match.stacks:
+            split_experts(model, name)
         for name, source in match.layers.items():
             make = functools.partial(self._load, source, model.get_submodule(name).weight.dtype)
             model.set_submodule(name, Placeholder(source.recipe.size, make))

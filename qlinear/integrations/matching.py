@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from qlinear.formats.files import FLOATS, TensorFiles
 from qlinear.formats.settings import CheckpointError
@@ -99,6 +100,17 @@ def tied_weights(model: Any) -> dict[str, str]:
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
+def split_experts(model: Any, name: str) -> None:
+    """Gives each expert of an empty model its own linear layers."""
+    module = model.get_submodule(name)
+    if is_stacked_experts(module):
+        unstack(module, expert_linears(module))
+    else:  # Llama 4's, for which transformers has a stand-in
+        with torch.device("meta"):
+            stand_in = MODULES_TO_PATCH_FOR_QUANTIZATION[type(module).__name__]["module_name"]
+            model.set_submodule(name, stand_in(model.config.get_text_config()))
+
+
 def _quantized_prefixes(files: TensorFiles, reader: Reader | None) -> dict[str, list[str]]:
     """Each quantized module's prefix, and the names of its tensors."""
     tensors, quantized = defaultdict(list), set()
@@ -119,11 +131,12 @@ def _unstack_quantized_experts(model: Any, match: Match, prefixes: dict[str, lis
     }
     for stored in stacks:
         name = (names.renamed(f"{stored}.down_proj") or "").removesuffix(".down_proj")
-        if name and is_stacked_experts(module := model.get_submodule(name)):
+        module = model.get_submodule(name)
+        if is_stacked_experts(module) or type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION:
             for index in range(len(module.down_proj)):  # before the work of making so many layers
                 if (stored, index) not in present:
                     raise match.files.error(f"{stored}.{index}.*", "is missing: the config has more experts")
-            unstack(module, expert_linears(module))
+            split_experts(model, name)
             match.stacks.append(name)
 
 

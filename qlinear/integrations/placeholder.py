@@ -22,7 +22,9 @@ class Placeholder(nn.Module):
 
     def clear(self, role: str) -> None:
         """Leaves something under that name, since some parents initialize their children's weights."""
-        setattr(self, role, torch.empty(1, 1, device="meta") if role == "weight" else None)
+        stand_in = torch.empty(1, 1, device="meta")
+        stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
+        setattr(self, role, stand_in)
 
     def fill(self) -> QuantLinear:
         hook, room = getattr(self, "_hf_hook", None), self.get_parameter(ROOM)

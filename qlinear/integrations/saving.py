@@ -33,7 +33,7 @@ def portable_state(model: Any, save_format: str | None) -> dict[str, Tensor]:
         buffers = {key: own[key] for key in BUFFERS if key in own}
         packed[stored] = PackedLayer(layer._packed()._replace(**buffers), layer.scheme)
         tensors |= {f"{stored}.bias": own["bias"].clone()} if "bias" in own else {}
-    floats = [names.stored(name) for name in float_layers(model, layers)]
+    floats = {names.stored(name): name for name in float_layers(model, layers)}
 
     def write(writer: Writer | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
         written = {
@@ -42,7 +42,7 @@ def portable_state(model: Any, save_format: str | None) -> dict[str, Tensor]:
         if writer is None:
             return {key: value.clone() for key, value in written.items()}, packed_settings()  # a layer may be shared
         writer.notices.warn()
-        return written, writer.settings(floats)
+        return written, writer.settings(list(floats), floats | dict(zip(packed, layers, strict=True)))
 
     obstacles: list[str] = []
     for candidate in ([save_format] if save_format else SAVE_FORMATS) if layers else ():

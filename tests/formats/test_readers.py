@@ -23,7 +23,9 @@ from checkpoints import (
 )
 from helpers import check_product, fake_quantize, runs_weight_only
 
-pytestmark = pytest.mark.filterwarnings("error:qlinear", "ignore:qlinear.*Hopper GPU and the sm_90a build")
+pytestmark = pytest.mark.filterwarnings(
+    "error:qlinear", "ignore:qlinear.*Hopper GPU and the sm_90a build", "ignore:qlinear.*only the decode kernel"
+)
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "zero_point": True}
 ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "sym": False}
@@ -141,7 +143,6 @@ def test_activations_are_quantized_as_the_config_says(tmp_path, device, settings
             check_product(layer(x), x.double() if plain else fake_quantize(x, *seen), weight.double(), 0, name)
 
 
-@pytest.mark.filterwarnings("ignore:qlinear.*only the decode kernel")
 @pytest.mark.parametrize(("weights", "options"), [(CHANNEL, ROWS), (BLOCK, BLOCKS)])
 def test_fp8_without_activations_stays_weight_only(tmp_path, device, weights, options):
     folder = Folder.quantized(tmp_path, fp8_config(**weights), as_unpacked, **options)

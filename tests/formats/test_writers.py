@@ -25,7 +25,7 @@ from qlinear.notices import Notices
 def write(layer, save_format):
     def with_writer(writer):
         tensors = stored_tensors(writer, "layer", PackedLayer(layer._packed(), layer.scheme))
-        return tensors, json.loads(json.dumps(writer.settings([]) if writer else packed_settings()))
+        return tensors, json.loads(json.dumps(writer.settings([], {}) if writer else packed_settings()))
 
     return write_in(save_format, with_writer)
 

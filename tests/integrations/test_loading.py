@@ -3,6 +3,7 @@ import gc
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,22 @@ def test_architectures(tmp_path, device, kind):
     assert model.generate(TOKENS.to(device), max_new_tokens=3, min_new_tokens=3).shape == (2, 15)
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("mamba2", {"num_heads": 2, "n_groups": 1}),  # whose config holds an infinity
+        ("mamba", {}),  # which initializes its layers' biases for them
+    ],
+)
+def test_state_space_models(tmp_path, kind, sizes):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=96, hidden_size=64, num_hidden_layers=1, **sizes)
+    folder = gptq_folder(tmp_path, model=transformers.AutoModelForCausalLM.from_config(config))
+    model = qlinear.from_pretrained(tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "qlinear: code computes with QuantLinear.weight")
+        folder.check(model)
+
+
 def test_mixtral_loads_under_either_naming(tmp_path):
     folder = gptq_folder(tmp_path, kind="mixtral")
     assert "model.layers.0.block_sparse_moe.experts.3.w3.qweight" in folder.tensors
@@ -72,6 +89,25 @@ def test_some_experts_may_stay_float(tmp_path, kind):
     folder.check(model)
     model.save_pretrained(tmp_path / "out")
     folder.check(qlinear.from_pretrained(tmp_path / "out"))
+
+
+def test_llama_4_experts_load(tmp_path):
+    sizes = CONFIGS["mixtral"] | {"intermediate_size_mlp": 128, "head_dim": 64}
+    original = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes)).eval()
+    original.save_pretrained(tmp_path)
+    folder, expected = Folder(tmp_path), logits(original)
+    for name in [name for name in folder.tensors if ".experts." in name]:
+        del folder.tensors[name]
+        stack, _, projection = name.rpartition(".")
+        for index, weight in enumerate(original.get_parameter(name).detach()):
+            parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+            for part, rows in zip(parts, weight.T.chunk(len(parts)), strict=True):
+                scales = rows.abs().amax(1, keepdim=True) / 127
+                folder.tensors[f"{stack}.{index}.{part}.weight"] = (rows / scales).round().char()
+                folder.tensors[f"{stack}.{index}.{part}.weight_scale"] = scales
+    folder.config["quantization_config"] = ct_config(format="int-quantized", num_bits=8, strategy="channel")
+    model = qlinear.from_pretrained(folder.write())
+    assert len(quantized_layers(model)) == 24 and distance(logits(model), expected) < 0.02
 
 
 def test_a_missing_expert_is_named(tmp_path):

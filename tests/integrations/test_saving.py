@@ -68,10 +68,11 @@ def test_architectures_keep_the_names_of_their_checkpoints(tmp_path, kind, origi
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "w8a16", "fp8-channel", "w8a8-int8"])
-def test_transformers_with_the_real_package_loads_the_same_model(tmp_path, name):
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_neox"])  # whose head has another name in the files
+def test_transformers_with_the_real_package_loads_the_same_model(tmp_path, kind, name):
     pytest.importorskip("compressed_tensors")
-    model = float_model("qwen2").bfloat16()
-    qlinear.quantize_model(model, name, group_size=64 if "16" in name else None, skip="0.mlp.up_proj")
+    model = float_model(kind).bfloat16()
+    qlinear.quantize_model(model, name, group_size=64 if "16" in name else None, skip=["0.mlp", "lm_head"])
     model.save_pretrained(tmp_path)
     theirs, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert distance(logits(theirs), logits(model)) < (0.025 if "16" in name else 0.09) and not any(info.values())
@@ -148,7 +149,6 @@ except ValueError:
     torch.testing.assert_close(torch.load(tmp_path / "state.pt"), model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:qlinear.*only the decode kernel")
 def test_a_version_1_folder_loads_without_rearranging(device, monkeypatch):
     expected = json.loads((VERSION_1 / "expected.json").read_text())
     monkeypatch.setattr("qlinear.formats.packed.pack", None)
