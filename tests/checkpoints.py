@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from safetensors.torch import load_file, save_file
 from helpers import E4M3
 from qlinear import QuantLinear
 
-SHARED = Path(__file__).parents[2] / "shared" / "checkpoints"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real tools' checkpoints are not in ../shared")
+SHARED = Path(os.environ.get("QLINEAR_CHECKPOINTS", Path(__file__).parents[2] / "shared" / "checkpoints"))
+needs_shared = pytest.mark.skipif(
+    not SHARED.is_dir(), reason="QLINEAR_CHECKPOINTS names no folder of the real tools' checkpoints"
+)
 
 SMALL = {"vocab_size": 96, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
 DECODER = SMALL | {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -15,6 +15,7 @@ from qlinear.formats.settings import CheckpointError, read_json
 
 WEIGHTS, INDEX_SUFFIX = "model.safetensors", ".index.json"
 MOST_INDEX_BYTES = 128 << 20
+MAPPED_BYTES = 4 << 20
 FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
 
 Fetch = Callable[[str], Path | None]  # from a file's name to its path, downloading it if need be
@@ -42,7 +43,6 @@ class TensorFiles:
         self._handles = {}
         for path in paths:
             try:
-                # Not mapped, so that what has been read does not stay in this process's memory.
                 handle = self._handles[path] = safe_open(path, framework="pt", backend="pread")
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path}: {_damage(path) or error}") from None
@@ -53,8 +53,13 @@ class TensorFiles:
                 self.entries[name] = Entry(path, header.get_dtype(), tuple(header.get_shape()))
 
     def read(self, name: str) -> Tensor:
+        """A large tensor is mapped, which is faster; and mapped alone, so that its pages go when it does."""
+        entry = self.entries[name]
         try:
-            return self._handles[self.entries[name].path].get_tensor(name)  # type: ignore[no-any-return]
+            handle = (
+                safe_open(entry.path, framework="pt") if entry.nbytes >= MAPPED_BYTES else self._handles[entry.path]
+            )
+            return handle.get_tensor(name)  # type: ignore[no-any-return]
         except (SafetensorError, OSError) as error:
             raise self.error(name, f"cannot be read: {error}") from None
 

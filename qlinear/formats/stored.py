@@ -67,7 +67,7 @@ class StoredModule:
         return Recipe(kind, size, codes, read)
 
     def read(self, suffix: str, device: torch.device) -> Tensor:
-        return self.files.read(f"{self.prefix}.{suffix}").to(device)
+        return self.files.read(f"{self.prefix}.{suffix}").to(device, copy=True)  # so that no layer depends on the file
 
     def read_floats(self, suffix: str, device: torch.device, view: torch.dtype | None = None) -> Tensor:
         tensor = self.read(suffix, CPU)

@@ -14,7 +14,7 @@ from qlinear.formats.registry import stored_tensors, write_in
 from qlinear.formats.shards import new_folder, write_shards
 from qlinear.formats.stored import Writer
 from qlinear.integrations.checkpoint import SIDE_CONFIGS, Checkpoint
-from qlinear.integrations.saving import float_layers
+from qlinear.integrations.saving import float_layers, note_other_loaders
 from qlinear.integrations.survey import Survey
 from qlinear.notices import Notices
 from qlinear.scheme import Scheme
@@ -52,7 +52,10 @@ def convert(source: Survey, target: Path, save_format: str, scheme: Scheme | Non
             config = checkpoint.config.values | {"quantization_config": settings}
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             copy_companions(checkpoint, folder, notices)
-        Notices(notices | (writer.notices if writer else {})).warn()
+        if writer is not None:
+            note_other_loaders(model, writer)
+            notices |= writer.notices
+        notices.warn()
         return size
 
     return write_in(save_format, write)

@@ -1,6 +1,7 @@
 """What `save_pretrained` writes for a model with quantized layers."""
 
 import copy
+import sys
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -41,6 +42,7 @@ def portable_state(model: Any, save_format: str | None) -> dict[str, Tensor]:
         }
         if writer is None:
             return {key: value.clone() for key, value in written.items()}, packed_settings()  # a layer may be shared
+        note_other_loaders(model, writer)
         writer.notices.warn()
         return written, writer.settings(list(floats), floats | dict(zip(packed, layers, strict=True)))
 
@@ -73,6 +75,15 @@ def float_layers(model: Any, quantized: Collection[str]) -> list[str]:
         and not isinstance(module, nn.Embedding)
         and getattr(module._parameters.get("weight"), "ndim", 0) == 2
     ]
+
+
+def note_other_loaders(model: Any, writer: Writer) -> None:
+    if writer.name == "compressed-tensors" and hasattr(sys.modules[type(model).__module__], "Conv1D"):
+        notice = (
+            "the compressed-tensors package passes over Conv1D layers, so plain transformers would give them random "
+            "weights. Use qlinear.from_pretrained to load this"
+        )
+        writer.notices.add(notice, type(model).__name__)
 
 
 def _stored_floats(model: Any, state: dict[str, Tensor], names: SaveNames) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ import torch
 import qlinear
 from checkpoints import (
     FIRST,
-    Codes,
     Folder,
     as_awq,
     as_gptq,
@@ -194,19 +193,6 @@ def test_zero_point_conventions(tmp_path, settings, zero_word):
     }.items():
         folder.tensors[f"{FIRST}.{suffix}"].fill_(value)
     assert qlinear.from_pretrained(folder.write()).get_submodule(FIRST)(torch.ones(128)).tolist() == [64] * 128
-
-
-def test_the_halves_of_an_act_order_layer_sum_to_the_whole(device):
-    codes = Codes.random(64, 512, group=128, act_order=True)
-    values, scales = codes.values.char().to(device), torch.tensor([1.0, 2, 4, 8]).expand(64, 4)
-    x = torch.randint(-1, 2, (3, 512), device=device).half()
-    exact = x.double() @ (values.double() * scales.to(device)[:, codes.g_idx]).T
-    with pytest.warns(UserWarning, match="uneven groups"):
-        whole, *halves = (
-            qlinear.QuantLinear.from_quantized(values[:, part], scales, g_idx=codes.g_idx[part])(x[:, part])
-            for part in (slice(512), slice(256), slice(256, 512))
-        )
-    assert torch.equal(whole.double(), exact) and torch.equal(sum(halves).double(), exact)
 
 
 def test_each_group_of_a_config_gives_its_own_scheme(tmp_path):

@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 import shutil
@@ -59,7 +60,8 @@ def test_every_scheme_saves_as_compressed_tensors(tmp_path, device, scheme):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_architectures_keep_the_names_of_their_checkpoints(tmp_path, kind, original_names):
     float_model(kind).save_pretrained(tmp_path / "float")
-    check_reload(quantized(kind, group_size=64), tmp_path / "out", save_original_format=original_names)
+    with pytest.warns(UserWarning, match="passes over Conv1D") if kind == "gpt2" else contextlib.nullcontext():
+        check_reload(quantized(kind, group_size=64), tmp_path / "out", save_original_format=original_names)
     before, after = (
         {name.rpartition(".")[0] for name in load_file(tmp_path / part / "model.safetensors")}
         for part in ("float", "out")
@@ -125,7 +127,8 @@ def test_a_model_whose_inner_part_was_quantized_saves_packed(tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-def test_a_checkpoint_can_be_saved_over_itself(tmp_path):
+def test_a_checkpoint_can_be_saved_over_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr("qlinear.formats.files.MAPPED_BYTES", 0)
     folder = Folder.quantized(tmp_path, gptq_config(), as_gptq)
     (tmp_path / "quantize_config.json").write_text(json.dumps(folder.settings))
     model = qlinear.from_pretrained(tmp_path)
