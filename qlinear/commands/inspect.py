@@ -57,6 +57,10 @@ def run(args: argparse.Namespace) -> None:
     for source in match.expanded.values():
         with match.collecting():
             source.load(device, match.notices)
+    for stored in match.floats.values():
+        with match.collecting():
+            if match.files.read(stored).isnan().any():
+                raise match.files.error(stored, "holds NaN")
     if rows:
         print(f"\nQuantized: {len(rows)} layers, {_mebibytes(quantized_bytes)}. Kernels are those of {gpu_name}.")
         _print_table([["layer", "N x K", "scheme", "activations", "size", *(f"M={m}" for m in args.batches)], *rows])

@@ -28,18 +28,23 @@ class AutoRoundReader(Reader):
             if rule.get("bits", int, self._default.bits) < 16
         }
         # Thousands of exact names are usual, and need no pattern.
-        patterns = [key for key in self._rules if not re.fullmatch(r"\w+(\.\w+)*\.\d+(\.\w+)+", key)]
+        patterns = [key for key in self._rules if not re.fullmatch(r"\w+(\.\w+)*\.\d+(\.\w+)+(_proj|\.w\d)", key)]
         self._patterns = Patterns(patterns, settings, "extra_config")
 
     def prepare(self, module: StoredModule) -> Recipe:
-        tails = [
-            name.split(".", cut)[-1] for name in (module.prefix, module.name) for cut in range(name.count(".") + 1)
-        ]
-        keys = [tail for tail in tails if tail in self._rules] + self._patterns.matching(module.prefix, anywhere=True)
+        keys = [run for name in (module.prefix, module.name) for run in _runs(name) if run in self._rules]
+        keys += self._patterns.matching(module.prefix, anywhere=True)
         candidates = [self._rules[key] for key in keys] or [self._default]
         if self._packing == AWQ:
             return prepare_awq(module, candidates)
         return prepare_gptq(module, candidates, v1=self._packing == V1)
+
+
+def _runs(name: str) -> list[str]:
+    """Each run of a name's dotted parts, the longest first."""
+    parts = name.split(".")
+    spans = ((start, size) for size in range(len(parts), 0, -1) for start in range(len(parts) - size + 1))
+    return [".".join(parts[start : start + size]) for start, size in spans]
 
 
 def _grouping(settings: Settings, default: Grouping) -> Grouping:

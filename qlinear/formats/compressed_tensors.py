@@ -49,7 +49,10 @@ class CompressedTensorsReader(Reader):
         usual_format = settings.choice("format", FORMATS, "mixed-precision")
         self._groups: dict[str, Group] = {}  # by target
         for _, section in settings.sections("config_groups"):
-            if "weights" in section:  # the others describe the KV cache
+            if "weights" not in section:  # such as the KV cache's
+                for target in section.strings("targets"):
+                    self.notices.add("activations are not quantized where the weights are not", target[:100])
+            else:
                 self._groups |= dict.fromkeys(section.strings("targets"), _parse_group(section, usual_format))
         self.promises_layers = bool(self._groups)
         self._ignored = set(settings.strings("ignore"))

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -71,6 +72,11 @@ def open_weights(fetch: Fetch, names: Iterable[str]) -> TensorFiles | None:
     """The first of these files that exists, either whole or as an index of shards."""
     for name in filter(is_plain_name, names):
         if path := fetch(name):
+            if path.with_name(name + INDEX_SUFFIX).exists() and any(path.parent.glob(f"{path.stem}-*-of-*")):
+                warnings.warn(
+                    f"qlinear: {path} is loaded, and the shards beside it are not. If it is older, remove it",
+                    stacklevel=1,
+                )
             return TensorFiles([path], path)
         if path := fetch(name + INDEX_SUFFIX):
             return _open_shards(fetch, path)

@@ -87,10 +87,14 @@ class PackedReader(Reader):
 
 def _read_header(module: StoredModule) -> tuple[Layout, Scheme, int]:
     entry = module.entry("header")
-    module.claim("header", ["I32"], entry.shape if entry and entry.shape[:1] < (256,) else (len(Layout._fields) + 2,))
+    module.claim(
+        "header",
+        ["I32"],
+        entry.shape if entry and len(entry.shape) == 1 and entry.shape[0] < 256 else (len(Layout._fields) + 2,),
+    )
     header = module.read("header", CPU).tolist()
-    if not isinstance(header, list) or len(header) != len(Layout._fields) + 2 or header[0] != VERSION:
-        raise module.error("header", f"has {describe_header(header if isinstance(header, list) else [header])}")
+    if len(header) != len(Layout._fields) + 2 or header[0] != VERSION:
+        raise module.error("header", f"has {describe_header(header)}")
     layout, columns = Layout(*header[1:-1]), header[-1]
     if (layout.n, layout.k) != (module.n, module.k):
         raise module.error("header", f"is of a [{layout.n}, {layout.k}] layer, not of [{module.n}, {module.k}]")

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +14,8 @@ MOST_CONFIG_BYTES = 16 << 20
 MOST_DEPTH = 32
 MOST_FEATURES = 1 << 24  # N, K, and any group or block of them
 MOST_PATTERNS, MOST_PATTERN_LENGTH, MOST_REPEATS = 4096, 1000, 1000
-PATTERN_SECONDS = 1.0  # for all matches together, beyond the allowance of each
-PATTERN_ALLOWANCE = 1e-4
+PATTERN_SECONDS = 2.0  # for all of them together, beyond what an ordinary one takes:
+MATCH_ALLOWANCE, COMPILE_ALLOWANCE = 5e-5, 1e-3
 
 T = TypeVar("T")
 _KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
@@ -115,6 +116,7 @@ class Patterns:
 
     def __init__(self, texts: Collection[str], settings: Settings, key: str) -> None:
         self._settings, self._key, self._seconds_left = settings, key, PATTERN_SECONDS
+        self._overrun: CheckpointError | None = None
         if len(texts) > MOST_PATTERNS:
             raise settings.error(key, f"has {len(texts)} patterns; the limit is {MOST_PATTERNS}")
         self._compiled = {text: self._compile(text) for text in texts}
@@ -123,28 +125,38 @@ class Patterns:
         """The patterns that match at the start of `name`, or anywhere in it."""
         found = []
         for text, pattern in self._compiled.items():
-            started = time.thread_time()
-            try:
+            with self._timed(text, MATCH_ALLOWANCE):
                 if (pattern.search if anywhere else pattern.match)(name, timeout=PATTERN_SECONDS):
                     found.append(text)
-                self._seconds_left -= max(0, time.thread_time() - started - PATTERN_ALLOWANCE)
-            except (TimeoutError, MemoryError):
-                self._seconds_left = 0
-            if self._seconds_left <= 0:
-                raise self._refusal(text, f"takes longer to match than the limit of {PATTERN_SECONDS:g} s")
         return found
 
     def _compile(self, text: str) -> "regex.Pattern[str]":
         if len(text) > MOST_PATTERN_LENGTH:
             raise self._refusal(text, f"is longer than the limit of {MOST_PATTERN_LENGTH} characters")
-        # Compiling unrolls counted repeats, with no timeout. Verbose mode lets spaces and comments into a count.
-        counts = regex.findall(r"\{([0-9]+)", regex.sub(r"\s", "", text))
-        if "#" in text or math.prod(max(1, int(count)) for count in counts) > MOST_REPEATS:
+        # Compiling has no timeout, and unrolls repeats. Verbose mode lets spaces and comments in among them.
+        bare = regex.sub(r"\s", "", text)
+        counts = [int(count) + 1 for count in regex.findall(r"\{([0-9]+)", bare)] + [2] * bare.count(")+")
+        if "#" in text or math.prod(counts) > MOST_REPEATS:
             raise self._refusal(text, f"has a comment, or repeats more than the limit of {MOST_REPEATS} times")
         try:
-            return regex.compile(text)
-        except (regex.error, RecursionError, ValueError, OverflowError) as error:
+            with self._timed(text, COMPILE_ALLOWANCE):
+                return regex.compile(text)
+        except (regex.error, RecursionError, OverflowError, KeyError) as error:
             raise self._refusal(text, f"is not a valid regular expression: {error}") from None
+
+    @contextmanager
+    def _timed(self, text: str, allowance: float) -> Iterator[None]:
+        if self._overrun is not None:  # callers go on to the next layer, to collect all problems
+            raise self._overrun
+        started = time.thread_time()
+        try:
+            yield
+            self._seconds_left -= max(0, time.thread_time() - started - allowance)
+        except (TimeoutError, MemoryError):
+            self._seconds_left = 0
+        if self._seconds_left <= 0:
+            self._overrun = self._refusal(text, f"takes the patterns' time over the limit of {PATTERN_SECONDS:g} s")
+            raise self._overrun
 
     def _refusal(self, text: str, cause: str) -> CheckpointError:
         return self._settings.error(self._key, f"has the pattern {text[:100]!r}, which {cause}")

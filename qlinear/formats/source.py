@@ -12,6 +12,11 @@ from qlinear.notices import Notices
 from qlinear.scheme import Scheme
 
 
+def applies_to(scheme: Scheme, kind: str) -> bool:
+    """Whether the scheme can lend its activations to weights of this kind. w8a16 stands for any 8-bit weights."""
+    return scheme.weights == kind or (scheme.weights, scheme.activations, kind) == ("int8", None, "e4m3")
+
+
 class LayerSource(NamedTuple):
     stored: StoredModule
     recipe: Recipe
@@ -27,7 +32,10 @@ class LayerSource(NamedTuple):
         if scheme is not None:
             layer = self._with_activations_of(scheme, layer, notices)
         if obstacle := activation_obstacle(layer):
-            notices.add(f"no kernel takes {obstacle}, so these layers run on 16-bit activations", self.stored.name)
+            notices.add(
+                f"no kernel takes {obstacle}, so these layers run, and are saved, with 16-bit activations",
+                self.stored.name,
+            )
             layer = layer._replace(activations=None)
         with self.stored.blame(self.recipe.codes):
             return PackedLayer.from_plain(layer)
@@ -36,7 +44,7 @@ class LayerSource(NamedTuple):
         return self.stored.read_floats("bias", device) if self.has_bias else None
 
     def _with_activations_of(self, scheme: Scheme, layer: PlainLayer, notices: Notices) -> PlainLayer:
-        if scheme.weights != layer.kind:
+        if not applies_to(scheme, layer.kind):
             notices.add(f"{scheme.name} does not apply to {layer.kind} weights, which run as stored", self.stored.name)
             return layer
         stored = layer.activations

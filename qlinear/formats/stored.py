@@ -1,5 +1,6 @@
 """What every format builds on: one module's tensors in a checkpoint, and the interfaces of readers and writers."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -119,6 +120,10 @@ class Reader(ABC):
     name: ClassVar[str]
     markers: ClassVar[tuple[str, ...]]  # suffixes that only a quantized module has
     promises_layers = True  # or else the config quantizes no weight at all
+
+    @functools.cached_property
+    def notices(self) -> Notices:
+        return Notices()
 
     @abstractmethod
     def prepare(self, module: StoredModule) -> Recipe: ...

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
@@ -19,10 +20,6 @@ from qlinear.integrations.survey import Survey
 from qlinear.notices import Notices
 from qlinear.scheme import Scheme
 
-# What to ask the hub for. From a folder, everything but weights and their descriptions comes along.
-COMPANIONS = """added_tokens.json chat_template.jinja chat_template.json generation_config.json LICENSE merges.txt
-    preprocessor_config.json processor_config.json README.md special_tokens_map.json spiece.model tekken.json
-    tokenizer.json tokenizer.model tokenizer_config.json video_preprocessor_config.json vocab.json vocab.txt""".split()  # noqa: SIM905
 WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
@@ -50,6 +47,8 @@ def convert(source: Survey, target: Path, save_format: str, scheme: Scheme | Non
             size = write_shards(folder, _tensors(source, writer, scheme, device, notices))
             settings = packed_settings() if writer is None else writer.settings(list(floats), aliases)
             config = checkpoint.config.values | {"quantization_config": settings}
+            for part in filter(None, (config, config.get("text_config")) if match.untied else ()):
+                part["tie_word_embeddings"] = False
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             copy_companions(checkpoint, folder, notices)
         if writer is not None:
@@ -65,19 +64,14 @@ def copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> N
     """The tokenizer, the chat templates, the generation config and the like."""
     home = Path(checkpoint.name)
     if not home.is_dir():
-        files = {name: path for name in COMPANIONS if (path := checkpoint.fetch(name))}
-    else:
-        paths = filter(Path.is_file, (*home.iterdir(), *home.glob("additional_chat_templates/*")))
-        files = {str(path.relative_to(home)): path for path in paths}
-    for name, path in files.items():
+        unwanted = [f"*{suffix}" for suffix in WEIGHT_SUFFIXES] + ["onnx/*", "original/*"]
+        home = Path(snapshot_download(checkpoint.name, revision=checkpoint.revision, ignore_patterns=unwanted))
+    for path in filter(Path.is_file, (*home.iterdir(), *home.glob("additional_chat_templates/*"))):
+        name = str(path.relative_to(home))
         if name in ("config.json", *SIDE_CONFIGS) or name.endswith(WEIGHT_SUFFIXES):
             continue
         # The hub's cache links to its blobs. Any other link could carry a private file into a folder that is shared.
-        if (
-            home.is_dir()
-            and not path.resolve().is_relative_to(home.resolve())
-            and path.resolve().parent.name != "blobs"
-        ):
+        if not path.resolve().is_relative_to(home.resolve()) and path.resolve().parent.name != "blobs":
             notices.add("links that lead out of the folder are not followed, so copy these yourself", name)
             continue
         (folder / name).parent.mkdir(exist_ok=True)

@@ -57,11 +57,9 @@ class FromQuantized(Filling):
         for name, source in match.layers.items():
             make = functools.partial(self._load, source, model.get_submodule(name).weight.dtype)
             model.set_submodule(name, Placeholder(source.recipe.size, make))
-        for target, source_name in tied_weights(model).items():
-            if {target.removesuffix(".weight"), source_name.removesuffix(".weight")} & match.layers.keys():
-                del model.all_tied_weights_keys[target]  # the head has weights of its own
-                for config in (model.config, model.config.get_text_config()):
-                    config.tie_word_embeddings = False
+        for target in match.untied:
+            del model.all_tied_weights_keys[target]
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
     def _load(self, source: LayerSource, dtype: torch.dtype, device: torch.device) -> QuantLinear:
         bias = source.load_bias(device)

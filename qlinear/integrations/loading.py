@@ -10,12 +10,10 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from qlinear.formats.settings import CheckpointError, read_json
+from qlinear.integrations.blueprint import empty_model, generation_config, model_config, remove_quantization_config
 from qlinear.integrations.checkpoint import (
     HUB_KEYWORDS,
     Checkpoint,
-    empty_model,
-    model_config,
     open_checkpoint,
     safetensors_of,
     stored_dtype,
@@ -59,7 +57,7 @@ def from_pretrained(
         keywords |= {"state_dict": _float_tensors(model, match)}
         dtype = (config.dtype or stored_dtype(files)) if dtype == "auto" else dtype
     if keywords.get("generation_config") is None and model.can_generate():
-        keywords["generation_config"] = _generation_config(checkpoint, config)
+        keywords["generation_config"] = generation_config(checkpoint, config)
 
     request = Request(match, wanted)
     loaded = type(model).from_pretrained(
@@ -68,7 +66,9 @@ def from_pretrained(
     model = loaded[0] if keywords.get("output_loading_info") else loaded
     model.name_or_path = model.config.name_or_path = checkpoint.name
     if not any(isinstance(module, QuantLinear) for module in model.modules()):
-        model.hf_quantizer.remove_quantization_config(model)
+        for part in model.modules():
+            if hasattr(part, "hf_quantizer"):
+                part.hf_quantizer.remove_quantization_config(part)
         remedy = "" if wanted else "; pass scheme= to quantize it"
         warnings.warn(f"qlinear: {checkpoint.name} was loaded with no quantized layer{remedy}", stacklevel=2)
     return loaded
@@ -109,8 +109,7 @@ def _config_and_rest(checkpoint: Checkpoint, trusted: bool, keywords: dict[str, 
     if not isinstance(given, transformers.PreTrainedConfig):
         raise TypeError(f"config must be a transformers config object, not {type(given).__name__}")
     config = copy.deepcopy(given)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+    remove_quantization_config(config)
     return config, keywords
 
 
@@ -122,18 +121,3 @@ def _check_reuse(checkpoint: Checkpoint, match: Match, wanted: QuantizationConfi
                 "Start from the float model to change it"
             )
     match.require_weights_of(wanted.resolved())
-
-
-def _generation_config(checkpoint: Checkpoint, config: Any) -> Any:
-    if (path := checkpoint.fetch("generation_config.json")) is None:
-        # Older checkpoints keep these settings in config.json.
-        known = vars(transformers.GenerationConfig())
-        values = {key: value for key, value in checkpoint.config.values.items() if key in known}
-        generation = transformers.GenerationConfig.from_model_config(config)
-        generation.update(**values)
-        return generation
-    values = read_json(path).values
-    try:
-        return transformers.GenerationConfig.from_dict(values)
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"{path}: {error}") from error

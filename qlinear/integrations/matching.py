@@ -13,7 +13,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from qlinear.formats.files import FLOATS, TensorFiles
 from qlinear.formats.settings import CheckpointError
-from qlinear.formats.source import LayerSource
+from qlinear.formats.source import LayerSource, applies_to
 from qlinear.formats.stored import Reader, StoredModule
 from qlinear.integrations.naming import EXPERT, LoadNames
 from qlinear.kernels.layout import unpack
@@ -35,6 +35,8 @@ class Match:
     expanded: dict[str, LayerSource] = field(default_factory=dict)  # quantized, but the model needs them as floats
     stacks: list[str] = field(default_factory=list)  # of experts, which become single layers
     floats: dict[str, str] = field(default_factory=dict)  # the name to give transformers: the name in the files
+    slices: dict[tuple[str, int], list[str]] = field(default_factory=dict)  # of float stacks, and how many kinds
+    untied: list[str] = field(default_factory=list)  # tied by the config, but with quantized weights of their own
     found: dict[str, str] = field(default_factory=dict)  # each of the model's tensors: one that it comes from
     notices: Notices = field(default_factory=Notices)
     problems: list[CheckpointError] = field(default_factory=list)
@@ -44,12 +46,13 @@ class Match:
         try:
             yield
         except CheckpointError as error:
-            self.problems.append(error)
+            if error not in self.problems[-1:]:
+                self.problems.append(error)
 
     def require_weights_of(self, scheme: Scheme) -> None:
         """Quantizing again would lose accuracy, so a scheme may only choose the activations."""
         kinds = sorted({source.recipe.kind for source in self.layers.values()})
-        if scheme.weights not in kinds:
+        if not any(applies_to(scheme, kind) for kind in kinds):
             raise ValueError(
                 f"{self.files.listing} has {' and '.join(kinds) or 'float'} weights, and {scheme.name} has "
                 f"{scheme.weights} ones. Stored weights are not quantized again: choose a scheme with the same "
@@ -73,7 +76,7 @@ def match_tensors(
     model: Any, files: TensorFiles, reader: Reader | None, key_mapping: dict[str, str] | None = None
 ) -> Match:
     """`model` is on the meta device, and its quantized experts get unstacked."""
-    match = Match(files)
+    match = Match(files, notices=Notices() if reader is None else reader.notices)
     prefixes = _quantized_prefixes(files, reader)
     if reader is not None and reader.promises_layers and not prefixes:
         raise CheckpointError(
@@ -92,6 +95,9 @@ def match_tensors(
         if stored not in claimed:
             with match.collecting():
                 _match_float(model, match, names, stored)
+    for (name, kinds), slices in match.slices.items():
+        with match.collecting():
+            _check_slices(files, slices, names.state[name].shape, kinds)
     _find_missing(model, match, names)
     return match
 
@@ -170,23 +176,44 @@ def _match_layer(model: Any, match: Match, reader: Reader, prefix: str, weight: 
 
 def _match_float(model: Any, match: Match, names: LoadNames, stored: str) -> None:
     entry = match.files.entries[stored]
-    converted = names.converted(stored)
-    name = None if converted else names.renamed(stored)
-    if not converted and name is None:
-        _set_aside(model, match, stored)
-        return
-    if name in match.found:
-        raise match.files.error(stored, f"is extra: {match.found[name]} fills that part of the model already")
-    match.found |= dict.fromkeys(converted or [str(name)], stored)
-    expected = names.state[name or converted[0]]
+    if conversion := names.converted(stored):
+        key, targets = conversion.spelling, conversion.targets
+        if len(targets) == 1 and names.state[targets[0]].ndim == 3 and EXPERT.fullmatch(stored):
+            match.slices.setdefault((targets[0], conversion.sources), []).append(stored)
+    elif name := names.renamed(stored):
+        if name in match.found:
+            raise match.files.error(stored, f"is extra: {match.found[name]} fills that part of the model already")
+        # transformers would take a float expert beside quantized ones for a slice of the stack that is gone.
+        key, targets = name if EXPERT.fullmatch(name) else stored, [name]
+    else:
+        return _set_aside(model, match, stored)
+    match.found |= dict.fromkeys(targets, stored)
+    expected = names.state[targets[0]]
     if expected.is_floating_point() and entry.dtype not in FLOATS:
         raise match.files.error(
             stored, f"is {entry}, but no quantization config that qlinear can read says how to make floats of it"
         )
-    if name and entry.shape != expected.shape:
+    if not conversion and entry.shape != expected.shape:
         raise match.files.error(stored, f"is {entry}, but the model's config calls for {list(expected.shape)}")
-    # transformers would take a float expert beside quantized ones for a slice of the stack that is gone.
-    match.floats[name if name and EXPERT.fullmatch(name) else stored] = stored
+    match.floats[key] = stored
+
+
+def _check_slices(files: TensorFiles, stored: list[str], stack: torch.Size, kinds: int) -> None:
+    """transformers stacks whichever float experts it finds, in order, so a gap would shift the rest."""
+    (experts, rows, columns), indices = stack, defaultdict(set)
+    shapes = [(rows // kinds, columns), (columns // kinds, rows)]
+    for expert in filter(None, map(EXPERT.fullmatch, stored)):
+        if (entry := files.entries[expert[0]]).shape not in shapes:
+            raise files.error(expert[0], f"is {entry}, but the model's config calls for {list(shapes[0])}")
+        indices[f"{expert['stack']}.{{}}.{expert['projection']}{expert['role']}"].add(int(expert["index"]))
+    for template, present in indices.items():
+        if wrong := present ^ set(range(experts)):
+            state = "extra" if min(wrong) in present else "missing"
+            raise files.error(template.replace("{}", str(min(wrong))), f"is {state}: the config has {experts} experts")
+    if len(indices) != kinds:
+        raise files.error(
+            stored[0], f"is one of {kinds} projections that belong together, but {len(indices)} are there"
+        )
 
 
 def _set_aside(model: Any, match: Match, stored: str) -> None:
@@ -201,7 +228,8 @@ def _set_aside(model: Any, match: Match, stored: str) -> None:
 
 def _find_missing(model: Any, match: Match, names: LoadNames) -> None:
     quantized = {f"{name}.weight" for name in match.layers}
-    ties = [tie for tie in tied_weights(model).items() if not quantized.intersection(tie)]
+    match.untied = [tie[0] for tie in tied_weights(model).items() if quantized.intersection(tie)]
+    ties = [tie for tie in tied_weights(model).items() if tie[0] not in match.untied]
     sources = {source for tie in ties for source in tie[1:] if match.found.keys() & tie}
     optional = sources | {target for target, source in ties if source in sources}
     ignored = model._keys_to_ignore_on_load_missing or ()

@@ -1,13 +1,19 @@
 """Translates between a tensor's name in a checkpoint and its name in a transformers model, which often differ."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 EXPERT = re.compile(r"(?P<stack>.*\bexperts)\.(?P<index>[0-9]{1,9})\.(?P<projection>\w+)(?P<role>\.\w+)?")
+
+
+class Conversion(NamedTuple):
+    spelling: str  # by which transformers knows the stored tensor
+    targets: list[str]
+    sources: int  # how many kinds of tensor go into them
 
 
 class LoadNames:
@@ -22,22 +28,21 @@ class LoadNames:
 
     def renamed(self, stored: str) -> str | None:
         """The model's tensor that holds just these values."""
-        spellings = [stored]
-        if (expert := EXPERT.fullmatch(stored)) and expert["projection"] in MIXTRAL_NAMES:
-            spellings.append(_with_projection(expert, MIXTRAL_NAMES[expert["projection"]]))
-        for spelling in spellings:
+        for spelling in _spellings(stored):
             for renamings in (self._renamings, []):
                 if (name := rename_source_key(spelling, renamings, [], self._base, self.state)[0]) in self.state:
                     return name  # type: ignore[no-any-return]
         return None
 
-    def converted(self, stored: str) -> list[str]:
-        """The model's tensors that transformers makes from this one, by stacking, splitting or transposing."""
-        name, pattern = rename_source_key(stored, self._renamings, self._converters, self._base, self.state)
-        if pattern is None or name not in self.state:
-            return []
-        targets = next(one.target_patterns for one in self._converters if pattern in one.source_patterns)
-        return [name.replace(targets[0], target) for target in targets]
+    def converted(self, stored: str) -> Conversion | None:
+        """What transformers makes from this tensor by stacking, splitting or transposing."""
+        for spelling in _spellings(stored):
+            name, pattern = rename_source_key(spelling, self._renamings, self._converters, self._base, self.state)
+            if pattern is not None and name in self.state:
+                converter = next(one for one in self._converters if pattern in one.source_patterns)
+                targets = [name.replace(converter.target_patterns[0], one) for one in converter.target_patterns]
+                return Conversion(spelling, targets, len(converter.source_patterns))
+        return None
 
 
 class SaveNames:
@@ -49,7 +54,9 @@ class SaveNames:
             one for one in conversions if isinstance(one, WeightRenaming) and not isinstance(one, PrefixChange)
         ]
         self._reversed = [one.reverse_transform() for one in reversed(renamings)]
-        mixtral = any(".w1." in pattern for one in conversions for pattern in one.source_patterns)
+        patterns = [pattern for one in conversions for pattern in one.source_patterns]
+        self.reads_single_experts = any("experts.*" in pattern for pattern in patterns)
+        mixtral = any(".w1." in pattern for pattern in patterns)
         self._projections = {ours: theirs for theirs, ours in MIXTRAL_NAMES.items() if mixtral}
 
     def stored(self, module: str) -> str:
@@ -57,6 +64,13 @@ class SaveNames:
             module = _with_projection(expert, self._projections[expert["projection"]])
         name: str = rename_source_key(f"{module}.weight", self._reversed, [], reverse=True)[0]
         return name.removesuffix(".weight")
+
+
+def _spellings(stored: str) -> list[str]:
+    """Tools write an expert's projections under either set of names, whatever the architecture."""
+    expert = EXPERT.fullmatch(stored)
+    pairs = [*MIXTRAL_NAMES.items(), *((ours, theirs) for theirs, ours in MIXTRAL_NAMES.items())]
+    return [stored, *(_with_projection(expert, new) for old, new in pairs if expert and expert["projection"] == old)]
 
 
 def _with_projection(expert: re.Match[str], projection: str) -> str:

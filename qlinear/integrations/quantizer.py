@@ -3,7 +3,9 @@
 Importing transformers' own registry imports this, so whatever needs more of transformers is imported late.
 """
 
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -76,12 +78,16 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self._shapes: dict[str, Any] = {}
         self._has_experts = False
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
+    ) -> None:
         from qlinear.integrations.filling import Filling, FromFloats, FromQuantized
 
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("qlinear cannot shard a model for tensor parallelism; spread it with device_map instead")
         match, wanted = self._match, self._wanted
+        if match is None:
+            _require_floats([Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors")])
         notices = Notices() if match is None else match.notices
         if match is not None and match.layers:
             self._filling = FromQuantized(model, match, wanted and wanted.resolved())
@@ -106,7 +112,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 )
         if filling is not None:
             filling.finish()
-        self._has_experts = any(map(is_unstacked_experts, model.modules()))
+        make_savable(model)
         model.is_quantized = False  # or transformers would refuse .half() and .float(), which are safe here
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -139,14 +145,30 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def make_savable(model: Any) -> None:
-    """Lets a transformers model that was quantized in place write portable checkpoints."""
+    """Lets a transformers model with quantized layers, and each model within it, write portable checkpoints."""
     from transformers import PreTrainedModel
 
     if not isinstance(model, PreTrainedModel):
+        if any(type(module).__module__.startswith("transformers.models.") for module in model.children()):
+            warnings.warn(
+                "qlinear: this is only a part of a transformers model, whose save_pretrained would write buffers that "
+                "nothing but qlinear.from_pretrained reads. To save it, quantize the whole model, with skip=[...]",
+                stacklevel=3,
+            )
         return
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = Quantizer(None)
-        if model.base_model is model:  # it may be the inner part of a model, which will save without asking us
-            model.config.quantization_config = InMemory()
-    if isinstance(model.hf_quantizer, Quantizer):
-        model.hf_quantizer._has_experts = any(map(is_unstacked_experts, model.modules()))
+    if model.base_model is model and not hasattr(model, "hf_quantizer"):
+        model.config.quantization_config = InMemory()  # a model around it would save without asking us
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            quantizer = part.hf_quantizer = getattr(part, "hf_quantizer", None) or Quantizer(None)
+            quantizer._has_experts = any(map(is_unstacked_experts, part.modules()))
+
+
+def _require_floats(paths: list[Path]) -> None:
+    """Where a checkpoint's config does not say that it is quantized, transformers would cast its codes to floats."""
+    from qlinear.formats.files import FLOATS, TensorFiles
+
+    files = TensorFiles(paths, Path())
+    for name, entry in files.entries.items():
+        if "weight" in name.rpartition(".")[2] and len(entry.shape) > 1 and entry.dtype not in FLOATS:
+            raise files.error(name, f"is {entry}, so the checkpoint is quantized already. Use qlinear.from_pretrained")

@@ -7,17 +7,19 @@ from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from qlinear.formats.packed import PackedLayer, packed_settings
 from qlinear.formats.registry import SAVE_FORMATS, stored_tensors, write_in
 from qlinear.formats.stored import UnfitError, Writer
+from qlinear.integrations.blueprint import remove_quantization_config
 from qlinear.integrations.matching import tied_weights
 from qlinear.integrations.naming import EXPERT, SaveNames
 from qlinear.kernels.layout import BUFFERS
 from qlinear.layer import QuantLinear
+from qlinear.quantize.experts import is_unstacked_experts
 
 
 def portable_state(model: Any, save_format: str | None) -> dict[str, Tensor]:
@@ -63,6 +65,7 @@ def portable_state(model: Any, save_format: str | None) -> dict[str, Tensor]:
         break
     else:
         _set_quantization_config(model, None)
+    _keep_generation_config_savable(model)
     return _stored_floats(model, state, names) | tensors
 
 
@@ -79,11 +82,27 @@ def float_layers(model: Any, quantized: Collection[str]) -> list[str]:
 
 def note_other_loaders(model: Any, writer: Writer) -> None:
     if writer.name == "compressed-tensors" and hasattr(sys.modules[type(model).__module__], "Conv1D"):
-        notice = (
-            "the compressed-tensors package passes over Conv1D layers, so plain transformers would give them random "
-            "weights. Use qlinear.from_pretrained to load this"
-        )
-        writer.notices.add(notice, type(model).__name__)
+        cause = "the compressed-tensors package passes over Conv1D layers"
+    elif any(map(is_unstacked_experts, model.modules())) and not SaveNames(model).reads_single_experts:
+        cause = "transformers reads this architecture's experts only as float stacks"
+    else:
+        return
+    notice = f"{cause}, so plain transformers would give them random weights. Use qlinear.from_pretrained to load this"
+    writer.notices.add(notice, type(model).__name__)
+
+
+class _AsLoaded(GenerationConfig):  # type: ignore[misc]
+    def validate(self, strict: bool = False, **keywords: Any) -> None:
+        super().validate(False, **keywords)
+
+
+def _keep_generation_config_savable(model: Any) -> None:
+    """transformers loads settings, such as a lone temperature, that it refuses to save; and stops halfway."""
+    try:
+        if model.can_generate():
+            model.generation_config.validate(strict=True)
+    except ValueError:
+        model.generation_config = _AsLoaded.from_dict(model.generation_config.to_dict())
 
 
 def _stored_floats(model: Any, state: dict[str, Tensor], names: SaveNames) -> dict[str, Tensor]:
@@ -107,7 +126,6 @@ def _set_quantization_config(model: Any, settings: dict[str, Any] | None) -> Non
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(config, copies)
-    for config in (model.config, model.config.get_text_config()):
-        vars(config).pop("quantization_config", None)
+    remove_quantization_config(model.config)
     if settings is not None:
         model.config.quantization_config = settings

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from qlinear.integrations.checkpoint import Checkpoint, empty_model, model_config, open_checkpoint, safetensors_of
+from qlinear.integrations.blueprint import empty_model, model_config
+from qlinear.integrations.checkpoint import Checkpoint, open_checkpoint, safetensors_of
 from qlinear.integrations.matching import Match, match_tensors
 
 

@@ -164,6 +164,10 @@ def test_activations_without_a_kernel_stay_16_bit_and_say_so_once(tmp_path, sett
     assert len(caught) == 1
 
 
+def test_w8a16_runs_any_8_bit_weights_on_16_bit_activations(tmp_path):
+    Folder.quantized(tmp_path, NATIVE, as_unpacked, **ROWS).check(qlinear.from_pretrained(tmp_path, "w8a16"))
+
+
 def test_groups_under_32_run_through_the_act_order_path(tmp_path):
     folder = Folder.quantized(tmp_path, ct_config(group_size=16), as_packed_ct, group=16)
     with pytest.warns(UserWarning, match="padded"):
@@ -223,7 +227,12 @@ def test_gptq_overrides_survive_being_sorted(tmp_path, reverse):
 
 
 def test_auto_round_overrides_are_names_or_patterns(tmp_path):
-    extra = {FIRST: {"group_size": 32}, "down_proj": {"bits": 8}, r"1\.mlp\.(up|gate)": {"bits": 8}}
+    extra = {
+        FIRST: {"group_size": 32},
+        "down_proj": {"bits": 8},
+        r"1\.mlp\.up": {"bits": 8},
+        "layers.1.mlp.gate_proj": {"bits": 8},
+    }
     options = {
         "group": lambda name: 32 if name == FIRST else 64,
         "bits": lambda name: 8 if "down" in name or "1.mlp" in name else 4,
@@ -258,6 +267,7 @@ def with_settings(**changes):
 
 def sparse_config(folder):
     folder.config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+    folder.config |= {"use_cache": None, "tie_word_embeddings": None}
     del folder.config["dtype"], folder.config["architectures"]
     (folder.write() / "generation_config.json").unlink()
 
@@ -283,6 +293,17 @@ def test_ordinary_variation_loads(tmp_path, change):
     folder = Folder.quantized(tmp_path, gptq_config(), as_gptq)
     change(folder)
     folder.check(qlinear.from_pretrained(tmp_path))
+
+
+def test_a_side_file_completes_config_json(tmp_path):
+    folder = Folder.quantized(tmp_path, gptq_config(sym=False), as_v2, zeros=True)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(folder.settings | {"checkpoint_format": "gptq_v2"}))
+    folder.check(qlinear.from_pretrained(tmp_path))
+
+    folder.settings["format"] = "gptq_v2"
+    (folder.write() / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq"}))
+    with pytest.warns(UserWarning, match="config.json says gptq_v2, and is followed"):
+        folder.check(qlinear.from_pretrained(tmp_path))
 
 
 def test_old_awq_configs_load(tmp_path):

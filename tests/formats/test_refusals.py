@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import qlinear
 from checkpoints import FIRST, Folder, as_awq, as_gptq, as_packed_ct, as_unpacked, ct_config, float_model, gptq_config
@@ -83,6 +84,31 @@ def test_extra_tensors(tmp_path, name):
     assert f"model.safetensors: {name} is " in refusal(folder.write())
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("experts.0.down_proj", "experts.9.down_proj", "experts.0.down_proj.weight is missing: the config has 4"),
+        ("experts.1.up_proj", None, "experts.1.up_proj.weight is missing"),
+        (".up_proj", None, "gate_proj.weight is one of 2 projections"),
+    ],
+)
+def test_float_experts_are_all_accounted_for(tmp_path, old, new, message):
+    float_model("qwen3_moe").save_pretrained(tmp_path)
+    folder = Folder(tmp_path)
+    folder.tensors = {
+        name.replace(old, new or ""): one for name, one in folder.tensors.items() if new or old not in name
+    }
+    with pytest.raises(ValueError, match=message):
+        qlinear.from_pretrained(folder.write(), "w4a16")
+
+
+def test_transformers_own_route_refuses_codes_as_floats(tmp_path):
+    folder = make(tmp_path, "fp8")
+    del folder.config["quantization_config"]
+    with pytest.raises(ValueError, match=r"F8_E4M3 .* quantized already"):
+        AutoModelForCausalLM.from_pretrained(folder.write(), quantization_config=qlinear.QuantizationConfig())
+
+
 def weights(**changes):
     return lambda settings: settings["config_groups"]["group_0"]["weights"].update(changes)
 
@@ -141,8 +167,10 @@ def group(**changes):
         ("gptq", {"dynamic": {"(": {}}}, "not a valid regular expression"),
         ("gptq", {"dynamic": {"a" * 1001: {}}}, "limit of 1000 characters"),
         ("gptq", {"dynamic": {"(a{999}){999}": {}}}, "limit of 1000 times"),
+        ("gptq", {"dynamic": {"(?:" * 20 + "ab" + ")+" * 20: {}}}, "limit of 1000 times"),
+        ("gptq", {"dynamic": {f"x{index}" + "(a|b.)" * 160: {} for index in range(4000)}}, "limit of 2 s"),
         ("gptq", {"dynamic": {f"{index}.*": {} for index in range(5000)}}, "limit is 4096"),
-        ("ct", {"ignore": [r"re:((.|.)|(.|.))+\1\1\1\d"]}, "limit of 1 s"),
+        ("ct", {"ignore": [r"re:((.|.)|(.|.))+\1\1\1\d"]}, "limit of 2 s"),
         ("fp8", {"weight_block_size": [128]}, r"\[rows, columns\]"),
         ("fp8", {"weight_block_size": [2**40, 128]}, "limit"),
     ],

@@ -30,6 +30,7 @@ from checkpoints import (
     quantized_layers,
 )
 from qlinear import QuantLinear
+from qlinear.cli import main
 from qlinear.integrations import filling
 
 pytestmark = pytest.mark.filterwarnings(
@@ -70,7 +71,7 @@ def test_state_space_models(tmp_path, kind, sizes):
 
 
 def test_mixtral_loads_under_either_naming(tmp_path):
-    folder = gptq_folder(tmp_path, kind="mixtral")
+    folder = gptq_folder(tmp_path, kind="mixtral", chosen=lambda name: is_projection(name) and "layers.0" in name)
     assert "model.layers.0.block_sparse_moe.experts.3.w3.qweight" in folder.tensors
     for old, new in {"block_sparse_moe": "mlp", ".w1": ".gate_proj", ".w3": ".up_proj", ".w2": ".down_proj"}.items():
         folder.tensors = {name.replace(old, new): tensor for name, tensor in folder.tensors.items()}
@@ -151,6 +152,8 @@ def test_a_quantized_head_wins_over_a_tied_config(tmp_path):
     model.save_pretrained(tmp_path / "out")
     folder.check(model)
     folder.check(qlinear.from_pretrained(tmp_path / "out"))
+    main(["pack", str(folder.path), str(tmp_path / "converted"), "--to", "compressed-tensors"])
+    assert Folder(tmp_path / "converted").config["tie_word_embeddings"] is False
 
 
 def test_kv_cache_scales_are_dropped_with_one_notice(tmp_path):

@@ -60,7 +60,7 @@ def test_every_scheme_saves_as_compressed_tensors(tmp_path, device, scheme):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_architectures_keep_the_names_of_their_checkpoints(tmp_path, kind, original_names):
     float_model(kind).save_pretrained(tmp_path / "float")
-    with pytest.warns(UserWarning, match="passes over Conv1D") if kind == "gpt2" else contextlib.nullcontext():
+    with pytest.warns(UserWarning, match="random weights") if kind in ("gpt2", "gpt_oss") else contextlib.nullcontext():
         check_reload(quantized(kind, group_size=64), tmp_path / "out", save_original_format=original_names)
     before, after = (
         {name.rpartition(".")[0] for name in load_file(tmp_path / part / "model.safetensors")}
@@ -125,6 +125,35 @@ def test_a_model_whose_inner_part_was_quantized_saves_packed(tmp_path):
     check_reload(model, tmp_path)
     with pytest.raises(ValueError, match="quant_method"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_an_inner_model_saves_portably_too(tmp_path):
+    model = quantized(group_size=64)
+    model.model.save_pretrained(tmp_path)
+    assert_same_layers(qlinear.from_pretrained(tmp_path), model.model)
+    assert settings_in(tmp_path)["quant_method"] == "compressed-tensors"
+
+
+def test_quantizing_a_mere_part_of_a_model_warns_about_saving(tmp_path):
+    model = float_model()
+    with pytest.warns(UserWarning, match="only a part of a transformers model"):
+        qlinear.quantize_model(model.model.layers)
+    check_reload(model, tmp_path)
+
+
+def test_any_generation_config_that_loads_can_be_saved(tmp_path):
+    Folder.quantized(tmp_path, gptq_config(), as_gptq)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6}')
+    check_reload(qlinear.from_pretrained(tmp_path), tmp_path)
+    assert json.loads((tmp_path / "generation_config.json").read_text())["temperature"] == 0.6
+
+
+def test_a_file_that_hides_newer_shards_is_reported(tmp_path):
+    model = quantized(group_size=64)
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    with pytest.warns(UserWarning, match="the shards beside it are not"):
+        qlinear.from_pretrained(tmp_path)
 
 
 def test_a_checkpoint_can_be_saved_over_itself(tmp_path, monkeypatch):
