@@ -15,19 +15,34 @@ template <typename T>
 struct Extent {
   Pair<T> both = as_pair<T>(0);
 
-  __device__ void include(const uint4& eight) {
-    const Pair<T> a = as_pair<T>(eight.x), b = as_pair<T>(eight.y), c = as_pair<T>(eight.z), d = as_pair<T>(eight.w);
-    const Pair<T> highs = __hmax2_nan(__hmax2_nan(a, b), __hmax2_nan(c, d));
-    const Pair<T> lows = __hneg2(__hmin2_nan(__hmin2_nan(a, b), __hmin2_nan(c, d)));
+  template <int kPieces>
+  __device__ void include(const uint4 (&pieces)[kPieces]) {
+    Pair<T> highs, lows;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const uint4& eight = pieces[i];
+      const Pair<T> a = as_pair<T>(eight.x), b = as_pair<T>(eight.y), c = as_pair<T>(eight.z), d = as_pair<T>(eight.w);
+      const Pair<T> high = __hmax2_nan(__hmax2_nan(a, b), __hmax2_nan(c, d));
+      const Pair<T> low = __hmin2_nan(__hmin2_nan(a, b), __hmin2_nan(c, d));
+      highs = i == 0 ? high : __hmax2_nan(highs, high);
+      lows = i == 0 ? low : __hmin2_nan(lows, low);
+    }
+    lows = __hneg2(lows);
     both = __hmax2_nan(both, __hmax2_nan(first_halves(highs, lows), second_halves(highs, lows)));
   }
 
   // Afterwards, each aligned run of kLanes lanes holds the extent of all of them.
   template <int kLanes>
   __device__ void share() {
+    if constexpr (kLanes == 32) {  // floats that are not negative order as integers do, with NaN on top
+      const int first = __reduce_max_sync(~0u, int(as_bits(both) << 16)),
+                second = __reduce_max_sync(~0u, int(as_bits(both)));
+      both = second_halves(as_pair<T>(first), as_pair<T>(second));
+    } else {
 #pragma unroll
-    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-      both = __hmax2_nan(both, as_pair<T>(__shfl_xor_sync(~0u, as_bits(both), distance)));
+      for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+        both = __hmax2_nan(both, as_pair<T>(__shfl_xor_sync(~0u, as_bits(both), distance)));
+      }
     }
   }
 

@@ -44,6 +44,9 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  // An SM must be empty to change its split between L1 and shared memory, so a small kernel that asked for
+  // L1 would keep the next GEMM from starting beside it.
+  bool leaves_shared_memory = false;
 };
 
 // A kernel that starts early lands wherever the kernels before it leave room, and an SM that gets two of
@@ -70,11 +73,17 @@ void launch_kernel(const Grid& grid, int device, cudaStream_t stream, const Args
     configured[device] = true;
   }
 
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  const unsigned used = !traits.hopper ? 0 : grid.cluster > 1 ? 2 : 1;
+  cudaLaunchAttribute attributes[3];
+  unsigned used = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[used] = {id};
+    return attributes[used++].val;
+  };
+  if (traits.hopper) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
+    if (grid.leaves_shared_memory) add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 100;
+  }
   const cudaLaunchConfig_t config{dim3(grid.ctas), dim3(grid.threads), size_t(grid.shared_bytes),
                                   stream,          attributes,         used};
   check_cuda(cudaLaunchKernelEx(&config, kKernel, args...));

@@ -9,9 +9,8 @@ namespace {
 
 // A small CTA fits beside two of a GEMM, so the next GEMM can already fetch its weights.
 constexpr int kThreads = 256;
-constexpr int kWidth = 16;  // columns per thread
-constexpr int kSpan = kThreads * kWidth;
 constexpr int kMaxSurveyors = 4 * kThreads;
+constexpr int kRowAlignment = 16;  // columns, for TMA
 
 struct Job {
   Operand x;
@@ -23,13 +22,17 @@ struct Job {
   float* scales;      // [rows], or [steps][rows] for Scope::kGroup
   float* offsets;     // [rows]: zero point times scale. May be null.
   uint32_t* extents;  // Scope::kTensor: what each CTA of the survey found
-  int surveyors;
+  int rows_at_once;
 };
 
-template <typename T>
-__device__ uint4 load_eight(const Operand& x, int64_t row, int column) {
-  if (column >= x.columns) return {};
-  return *reinterpret_cast<const uint4*>(static_cast<const T*>(x.data) + row * x.stride + column);
+// Loads pieces of eight columns, kStride pieces apart. Those beyond the row are zero.
+template <int kStride, int kPieces>
+__device__ void load_pieces(uint4 (&pieces)[kPieces], const Operand& x, int64_t row, int column) {
+  const auto* source = reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + row * x.stride + column);
+  asm("" : "+l"(source));  // or the compiler computes the address again for every piece
+  __builtin_assume(__isGlobal(source));
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) pieces[i] = i * kStride * 8 < x.columns - column ? source[i * kStride] : uint4{};
 }
 
 template <typename T>
@@ -39,20 +42,19 @@ __device__ Extent<T> share_in_cta(Extent<T> extent) {
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = as_bits(extent.both);
   __syncthreads();
   extent.both = as_pair<T>(of_warps[threadIdx.x % (kThreads / 32)]);
-  extent.template share<kThreads / 32>();
+  extent.template share<32>();
   __syncthreads();
   return extent;
 }
 
-template <typename T>
+template <typename T, int kLoads>
 __device__ Extent<T> row_extent(const Operand& x, int64_t row) {
   Extent<T> extent;
-  for (int start = threadIdx.x * 8; start < x.columns; start += 4 * kThreads * 8) {
-    uint4 values[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = load_eight<T>(x, row, start + i * kThreads * 8);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) extent.include(values[i]);
+#pragma unroll 1
+  for (int column = threadIdx.x * 8; column < x.columns; column += kLoads * kThreads * 8) {
+    uint4 pieces[kLoads];
+    load_pieces<kThreads>(pieces, x, row, column);
+    extent.include(pieces);
   }
   return share_in_cta(extent);
 }
@@ -64,61 +66,83 @@ __global__ void __launch_bounds__(kThreads) survey_kernel(const __grid_constant_
   await_previous_kernel();
   Extent<T> total;
   for (int64_t row = blockIdx.x; row < job.x.rows; row += gridDim.x) {
-    const Extent<T> extent = row_extent<T>(job.x, row);
+    const Extent<T> extent = row_extent<T, 4>(job.x, row);
     if (extent.finite()) total.both = __hmax2(total.both, extent.both);
   }
   if (threadIdx.x == 0) job.extents[blockIdx.x] = as_bits(total.both);
 }
 
 template <typename T>
-__device__ void store_codes(const Job& job, int64_t index, const Quantizer<T>& quantizer, uint4 low, uint4 high) {
-  if (job.form == Form::kWide) {
-    reinterpret_cast<uint4*>(job.codes + 2 * index)[0] = quantizer.wide(low);
-    reinterpret_cast<uint4*>(job.codes + 2 * index)[1] = quantizer.wide(high);
-    return;
-  }
-  const uint4 near = quantizer.codes(low), far = quantizer.codes(high);
-  const uint32_t codes[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
-  uint32_t words[4];
-#pragma unroll
-  for (int t = 0; t < 4; ++t) {
-    // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
-    words[t] = job.form == Form::kShuffled ? __byte_perm(codes[t], codes[t + 4], 0x5140)
-                                           : __byte_perm(codes[2 * t], codes[2 * t + 1], 0x5410);
-  }
-  *reinterpret_cast<uint4*>(job.codes + index) = {words[0], words[1], words[2], words[3]};
-}
-
-template <typename T, bool kPerGroup>
-__global__ void __launch_bounds__(kThreads, 6) quantize_kernel(const __grid_constant__ Job job) {
-  release_next_kernel();
+__device__ Extent<T> surveyed_extent(const Job& job) {
   await_previous_kernel();
   Extent<T> whole;
-  if (!kPerGroup && job.rule.scope == Scope::kTensor) {
-    for (int i = threadIdx.x; i < job.surveyors; i += kThreads)
-      whole.both = __hmax2(whole.both, as_pair<T>(job.extents[i]));
-    whole = share_in_cta(whole);
-  }
+#pragma unroll 1
+  for (int i = threadIdx.x; i < job.rows_at_once; i += kThreads)
+    whole.both = __hmax2(whole.both, as_pair<T>(job.extents[i]));
+  return share_in_cta(whole);
+}
 
-  const int first = blockIdx.x % job.ctas_per_row * kSpan;
-  for (int64_t row = blockIdx.x / job.ctas_per_row; row < job.x.rows; row += gridDim.x / job.ctas_per_row) {
+template <typename T, int kPieces>
+__device__ void store_codes(const Job& job, int64_t index, const Quantizer<T>& quantizer,
+                            const uint4 (&pieces)[kPieces]) {
+  if (job.form == Form::kWide) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) reinterpret_cast<uint4*>(job.codes + 2 * index)[i] = quantizer.wide(pieces[i]);
+    return;
+  }
+  const uint4 near = quantizer.codes(pieces[0]);
+  if constexpr (kPieces == 1) {
+    *reinterpret_cast<uint2*>(job.codes + index) = {__byte_perm(near.x, near.y, 0x5410),
+                                                    __byte_perm(near.z, near.w, 0x5410)};
+  } else {
+    const uint4 far = quantizer.codes(pieces[1]);
+    const uint32_t codes[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
+    uint32_t words[4];
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
+      words[t] = job.form == Form::kShuffled ? __byte_perm(codes[t], codes[t + 4], 0x5140)
+                                             : __byte_perm(codes[2 * t], codes[2 * t + 1], 0x5410);
+    }
+    *reinterpret_cast<uint4*>(job.codes + index) = {words[0], words[1], words[2], words[3]};
+  }
+}
+
+// With few rows, the time is one thread's chain of loads and instructions. So a thread then converts half as
+// much, and surveys twice as much at once.
+template <bool kFewRows>
+struct Pace {
+  static constexpr int kPieces = kFewRows ? 1 : 2;
+  static constexpr int kLoads = kFewRows ? 8 : 4;
+  static constexpr int kResidents = kFewRows ? 4 : 6;
+  static constexpr int kSpan = kThreads * kPieces * 8;  // columns that a CTA converts at a time
+};
+
+template <typename T, typename P, bool kPerGroup>
+__global__ void __launch_bounds__(kThreads, P::kResidents) quantize_kernel(const __grid_constant__ Job job) {
+  release_next_kernel();
+  const bool per_tensor = !kPerGroup && job.rule.scope == Scope::kTensor;
+  const Extent<T> whole = per_tensor ? surveyed_extent<T>(job) : Extent<T>();
+  const int first = blockIdx.x % job.ctas_per_row * P::kSpan;
+  for (int row = blockIdx.x / job.ctas_per_row; row < job.x.rows; row += job.rows_at_once) {
+    await_previous_kernel();  // in here, so that the compiler leaves the divisions ahead of it
     Extent<T> extent;
     if (!kPerGroup) {
-      extent = row_extent<T>(job.x, row);  // which leaves the row in L1 for the loop below
-      if (job.rule.scope == Scope::kTensor && extent.finite()) extent = whole;
+      extent = row_extent<T, P::kLoads>(job.x, row);  // which leaves the row in L1 for the loop below
+      if (per_tensor && extent.finite()) extent = whole;
     }
-    for (int start = first; start < job.padded_columns; start += job.ctas_per_row * kSpan) {
-      const int column = start + threadIdx.x * kWidth;
-      const uint4 low = load_eight<T>(job.x, row, column), high = load_eight<T>(job.x, row, column + 8);
+    for (int start = first; start < job.padded_columns; start += job.ctas_per_row * P::kSpan) {
+      const int column = start + threadIdx.x * P::kPieces * 8;
+      uint4 pieces[P::kPieces];
+      load_pieces<1>(pieces, job.x, row, column);
       if (kPerGroup) {
         extent = {};
-        extent.include(low);
-        extent.include(high);
-        extent.template share<kStepColumns / kWidth>();
+        extent.include(pieces);
+        extent.template share<kStepColumns / (P::kPieces * 8)>();
       }
       if (column >= job.padded_columns) continue;
       const Quantizer<T> quantizer(job.rule, extent);
-      store_codes(job, row * job.padded_columns + column, quantizer, low, high);
+      store_codes(job, int64_t(row) * job.padded_columns + column, quantizer, pieces);
       if (kPerGroup ? column % kStepColumns == 0 : column == 0) {
         job.scales[int64_t(column / kStepColumns) * job.x.rows + row] = quantizer.scale;
         if (job.offsets != nullptr) job.offsets[row] = quantizer.zero * quantizer.scale;
@@ -127,17 +151,24 @@ __global__ void __launch_bounds__(kThreads, 6) quantize_kernel(const __grid_cons
   }
 }
 
-template <typename T>
-void launch_job(Job job, int device, cudaStream_t stream) {
-  const int most_ctas = std::min(device_traits(device).sm_count * 6, kMaxSurveyors);
-  const int rows = std::min(job.x.rows, most_ctas);
-  job.surveyors = rows;
-  if (job.rule.scope == Scope::kTensor) launch_kernel<survey_kernel<T>>({rows, kThreads}, device, stream, job);
+template <typename T, typename P>
+void launch_paced(Job job, int device, cudaStream_t stream) {
+  const int sms = device_traits(device).sm_count;
+  job.rows_at_once = std::min({job.x.rows, sms * P::kResidents, kMaxSurveyors});
+  Grid grid{job.rows_at_once, kThreads};
+  grid.leaves_shared_memory = job.x.rows <= sms;
+  if (job.rule.scope == Scope::kTensor) launch_kernel<survey_kernel<T>>(grid, device, stream, job);
   // With few rows, several CTAs share one, though each then reads all of it to find its extent.
-  job.ctas_per_row = std::clamp(device_traits(device).sm_count / rows, 1, ceil_div(job.padded_columns, kSpan));
-  const Grid grid{rows * job.ctas_per_row, kThreads};
-  if (job.rule.scope == Scope::kGroup) launch_kernel<quantize_kernel<T, true>>(grid, device, stream, job);
-  else launch_kernel<quantize_kernel<T, false>>(grid, device, stream, job);
+  job.ctas_per_row = std::clamp(sms / job.rows_at_once, 1, ceil_div(job.padded_columns, P::kSpan));
+  grid.ctas *= job.ctas_per_row;
+  if (job.rule.scope == Scope::kGroup) launch_kernel<quantize_kernel<T, P, true>>(grid, device, stream, job);
+  else launch_kernel<quantize_kernel<T, P, false>>(grid, device, stream, job);
+}
+
+template <typename T>
+void launch_job(const Job& job, int device, cudaStream_t stream) {
+  const bool few_rows = job.x.rows <= device_traits(device).sm_count / 8 && job.form != Form::kShuffled;
+  (few_rows ? launch_paced<T, Pace<true>> : launch_paced<T, Pace<false>>)(job, device, stream);
 }
 
 // Scratch memory is [codes | scales | offsets | extents].
@@ -145,7 +176,8 @@ struct ScratchLayout {
   int padded_columns;
   int64_t scales, offsets, extents, end;
 
-  ScratchLayout(const Operand& x, const ActivationRule& rule, Form form) : padded_columns(round_up(x.columns, kWidth)) {
+  ScratchLayout(const Operand& x, const ActivationRule& rule, Form form)
+      : padded_columns(round_up(x.columns, kRowAlignment)) {
     const int64_t column_bytes = x.rows * int64_t(sizeof(float));
     scales = int64_t(x.rows) * padded_columns * (form == Form::kWide ? 2 : 1);
     offsets = scales + column_bytes * (rule.scope == Scope::kGroup ? ceil_div(x.columns, kStepColumns) : 1);

@@ -28,7 +28,7 @@ class FusedQuantizer {
       Quantizer<T> quantizer = kept_;
       if (rule_.scope == Scope::kGroup) {
         Extent<T> extent;
-        extent.include(values);
+        extent.include({values});
         extent.template share<16>();
         quantizer = Quantizer<T>(rule_, extent);
         const float scale = __shfl_sync(~0u, quantizer.scale, lane_ % 2 * 16);
@@ -55,7 +55,7 @@ class FusedQuantizer {
       Extent<T> part;
 #pragma unroll 4
       for (int column = (warp * 32 + lane) * 8; column < problem.x.columns; column += warps * 32 * 8) {
-        part.include(*reinterpret_cast<const uint4*>(x + column));
+        part.include({*reinterpret_cast<const uint4*>(x + column)});
       }
       part.template share<32>();
       if (lane == 0) ledgers[warp].extents[row] = as_bits(part.both);
