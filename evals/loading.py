@@ -89,7 +89,7 @@ def measure(path: Path, scheme: str | None, device: str) -> dict[str, float]:
             resident.append(process.memory_info().rss)
 
     threading.Thread(target=sample, daemon=True).start()
-    before, started = torch.cuda.memory_allocated(), time.perf_counter()
+    before, reserved, started = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), time.perf_counter()
     model = qlinear.from_pretrained(path, scheme, device_map=device, skip=["lm_head"] if scheme else ())
     if on_gpu:
         torch.cuda.synchronize()
@@ -100,7 +100,7 @@ def measure(path: Path, scheme: str | None, device: str) -> dict[str, float]:
     sizes = {
         "final": sum(tensor.nbytes for tensor in model.state_dict().values()),
         "gpu_peak": torch.cuda.max_memory_allocated() - before,
-        "gpu_reserved": torch.cuda.max_memory_reserved(),
+        "gpu_reserved": torch.cuda.max_memory_reserved() - reserved,
         "host_peak": max(resident) - resident[0],
     }
     return {"seconds": round(seconds, 2)} | {key: round(size / 2**30, 3) for key, size in sizes.items()}
