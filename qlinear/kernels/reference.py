@@ -13,6 +13,7 @@ def linear(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
     """Multiplies by the exact weights in float32 (float64 for such input), and rounds once."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight = unpack(packed).dequantize().to(dtype)
+    x = x.contiguous()  # or the order of the sums would depend on the strides
     values = x if packed.layout.input_type == Type.NONE else quantized_input(x.float(), packed)
     with torch.autocast(x.device.type, enabled=False):
         y = torch.nn.functional.linear(values.to(dtype), weight, None if bias is None else bias.to(dtype))
