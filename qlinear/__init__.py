@@ -11,11 +11,17 @@ from qlinear.quantize.model import quantize_model
 if TYPE_CHECKING:
     from qlinear.integrations.loading import from_pretrained as from_pretrained
     from qlinear.integrations.quantizer import QuantizationConfig as QuantizationConfig
+    from qlinear.integrations.quantizing import quantize_checkpoint as quantize_checkpoint
 
 __all__ = ["QuantLinear", "quantize_model", "scaled_mm"]
-_WITH_TRANSFORMERS = {"from_pretrained": "loading", "QuantizationConfig": "quantizer"}  # which is optional, and slow
+# These need transformers, which is optional and slow to import.
+_WITH_TRANSFORMERS = {
+    "from_pretrained": "loading",
+    "quantize_checkpoint": "quantizing",
+    "QuantizationConfig": "quantizer",
+}
 
-registration.register_with_transformers()
+registration.register()
 
 
 def __getattr__(name: str) -> Any:

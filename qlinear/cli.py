@@ -7,12 +7,25 @@ from collections.abc import Sequence
 
 import torch
 
-from qlinear.commands import bench, generate, inspect, pack
+from qlinear.commands import bench, evaluate, generate, inspect, pack, quantize
 from qlinear.integrations.registration import require_transformers
 from qlinear.kernels.ops import KernelsUnavailableError
 
-COMMANDS = {"generate": generate, "inspect": inspect, "pack": pack, "bench": bench}
-EXTRAS = {"accelerate": "transformers", "matplotlib": "chart", "transformers": "transformers"}  # module: its extra
+COMMANDS = {
+    "quantize": quantize,
+    "eval": evaluate,
+    "generate": generate,
+    "inspect": inspect,
+    "pack": pack,
+    "bench": bench,
+}
+EXTRAS = {
+    "accelerate": "transformers",
+    "datasets": "eval",
+    "lm_eval": "eval",
+    "matplotlib": "chart",
+    "transformers": "transformers",
+}  # module: its extra
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -20,7 +33,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, command in COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and "passed_on" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.passed_on = unknown
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)  # type: ignore[assignment]

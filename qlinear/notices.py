@@ -22,3 +22,8 @@ class Notices(dict[str, list[str]]):
 def some_of(names: list[str]) -> str:
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     return f": {', '.join(names[:NAMES_SHOWN])}{more}" if names else ""
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 if sys.version_info >= (3, 11):
-    import tomllib
+    import tomllib as tomllib
 else:
     import tomli as tomllib
 
@@ -57,6 +57,12 @@ class Scheme:
     def is_blockwise(self) -> bool:
         """Whether scales may span rows, as in FP8 and W8A8. Such weights have no zero points and no act-order."""
         return self.weights == "e4m3" or (self.weights == "int8" and self.activations is not None)
+
+    def stored_bytes(self, n: int, k: int) -> int:
+        """Roughly, for an [n, k] weight."""
+        rows = 1 if self.block_rows == ALL else -(-n // self.block_rows)
+        groups = rows * (1 if self.group_size == ALL else -(-k // self.group_size))
+        return n * k // (2 if self.weights == "int4" else 1) + groups * (4 if self.is_blockwise else 3 - self.symmetric)
 
     def __str__(self) -> str:
         if self.block_rows == 1:

@@ -29,11 +29,11 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         weight = self.values.float()
         if self.zeros is not None:
-            weight -= self._spread(self.zeros)
-        return weight.mul_(self._spread(self.scales))
+            weight -= self.spread(self.zeros)
+        return weight.mul_(self.spread(self.scales))
 
-    def _spread(self, per_block: Tensor) -> Tensor:
-        """Broadcastable to [N, K]."""
+    def spread(self, per_block: Tensor) -> Tensor:
+        """Scales or zeros, as float32 that broadcasts to [N, K]."""
         (n, k), spread = self.values.shape, per_block.float()
         if self.block_rows > 1 and len(spread) > 1:
             spread = spread.repeat_interleave(self.block_rows, dim=0)[:n]

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from helpers import E4M3
 from qlinear import QuantLinear
+from qlinear.cli import main
 
 SHARED = Path(os.environ.get("QLINEAR_CHECKPOINTS", Path(__file__).parents[2] / "shared" / "checkpoints"))
 needs_shared = pytest.mark.skipif(
@@ -48,6 +50,25 @@ def float_model(kind="llama", **changes):
             if parameter.ndim == 1 or name.endswith("bias"):
                 parameter.add_(torch.randn_like(parameter) * 0.1)  # biases start at zero, which would hide a lost one
     return model.eval()
+
+
+def add_tokenizer(path, chat_template=None):
+    """The words t0 to t95 are its tokens; any other word is t0."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{index}": index for index in range(96)}, "t0"))
+    end = tokenizers.AddedToken("t1", single_word=True, special=True)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=end, chat_template=chat_template
+    )
+    tokenizer.save_pretrained(path)
+    return tokenizer
+
+
+def failure(*arguments):
+    """The message or the status that the command exits with."""
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    return stop.value.code
 
 
 def quantized_layers(model):

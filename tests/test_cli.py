@@ -5,12 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import qlinear
-from checkpoints import FIRST, Folder, as_gptq, float_model, gptq_config
+from checkpoints import FIRST, Folder, add_tokenizer, as_gptq, failure, float_model, gptq_config
 from qlinear.bench.chart import save_chart
 from qlinear.bench.measure import HEADING, Row, model_shapes
 from qlinear.cli import main
@@ -64,19 +63,6 @@ def checkpoint(tmp_path):
     return Folder.quantized(tmp_path / "in", gptq_config(desc_act=True), as_gptq, kind="qwen2", act_order=True)
 
 
-def add_tokenizer(path):
-    vocabulary = tokenizers.models.WordLevel({f"t{index}": index for index in range(96)}, unk_token="t0")
-    backend = tokenizers.Tokenizer(vocabulary)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(path)
-
-
-def failure(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(list(map(str, arguments)))
-    return stop.value.code
-
-
 def test_inspect_shows_every_layer_and_every_problem(checkpoint, device, capsys):
     main(["inspect", str(checkpoint.path), "--device", device, "--scheme", "w4a8-int8"])
     shown = capsys.readouterr().out
@@ -108,7 +94,8 @@ def test_pack_converts_there_and_back_with_the_other_files(checkpoint, tmp_path,
 def test_pack_leaves_nothing_behind_when_it_fails(checkpoint, tmp_path):
     float_model().save_pretrained(tmp_path / "float")
     assert "no quantized layer" in failure("pack", tmp_path / "float", tmp_path / "out")
-    assert "not an empty folder" in failure("pack", checkpoint.path, checkpoint.path)
+    assert "holds the input" in failure("pack", checkpoint.path, checkpoint.path, "--overwrite")
+    assert "not an empty folder" in failure("pack", checkpoint.path, tmp_path / "float")
     assert "act-order" in failure("pack", checkpoint.path, tmp_path / "out", "--to", "compressed-tensors")
     assert "not quantized again" in failure("pack", checkpoint.path, tmp_path / "out", "--scheme", "w8a16")
     checkpoint.tensors[f"{FIRST}.scales"][0, 0] = torch.nan

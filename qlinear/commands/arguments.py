@@ -23,6 +23,10 @@ def add_scheme(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--scheme", choices=presets(), metavar="SCHEME", help=f"{purpose}: {', '.join(presets())}")
 
 
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier OUT, once the new one is whole")
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, help="default: cuda if there is a GPU, or else cpu")
 

@@ -73,20 +73,14 @@ def encode_prompt(tokenizer: Any, text: str, raw: bool = False) -> Any:
 
 
 def _tokenizer(args: argparse.Namespace, model: Any) -> Any:
-    from transformers import AutoTokenizer
+    from qlinear.integrations.blueprint import load_tokenizer
 
-    name, own = (
-        args.tokenizer or args.checkpoint,
-        {} if args.tokenizer else {"config": model.config, "revision": args.revision},
-    )
-    remedy = f"{name} has no tokenizer that loads; name one with --tokenizer"
+    if args.tokenizer:
+        return load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=args.trust_remote_code, **own)
-    except Exception as error:  # each kind of tokenizer fails in its own way
-        raise ValueError(f"{remedy}. The cause: {error}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # without its files, transformers may build an empty one
-        raise ValueError(remedy)
-    return tokenizer
+        return load_tokenizer(args.checkpoint, model.config, args.revision, args.trust_remote_code)
+    except ValueError as error:
+        raise ValueError(f"{error}. Name one with --tokenizer") from error
 
 
 def _temperature(text: str) -> float:

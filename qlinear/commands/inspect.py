@@ -13,6 +13,7 @@ from qlinear.kernels import ops, plan
 from qlinear.kernels.catalog import H100, Gpu, shape_of
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.layout import SCOPE_NAMES, TYPE_NAMES, Scope
+from qlinear.notices import table
 from qlinear.scheme import load_scheme
 
 if TYPE_CHECKING:
@@ -108,9 +109,7 @@ def _print_floats(match: "Match") -> None:
 
 
 def _print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    print(*table(rows), sep="\n")
 
 
 def _mebibytes(size: int) -> str:

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--to", choices=("packed", "compressed-tensors", "gptq"), default="packed", help="default: %(default)s"
     )
     arguments.add_scheme(parser, "store this preset's activations instead")
+    arguments.add_overwrite(parser)
     arguments.add_device(parser)
 
 
@@ -22,5 +23,12 @@ def run(args: argparse.Namespace) -> None:
     from qlinear.integrations.survey import survey
 
     source = survey(args.checkpoint, args.revision, args.trust_remote_code)
-    size = convert(source, args.out, args.to, args.scheme and load_scheme(args.scheme), arguments.chosen_device(args))
+    size = convert(
+        source,
+        args.out,
+        args.to,
+        args.scheme and load_scheme(args.scheme),
+        arguments.chosen_device(args),
+        args.overwrite,
+    )
     print(f"Wrote {len(source.match.layers)} quantized layers to {args.out} as {args.to}: {size / 2**20:.1f} MiB")

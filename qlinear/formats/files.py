@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -18,6 +19,11 @@ WEIGHTS, INDEX_SUFFIX = "model.safetensors", ".index.json"
 MOST_INDEX_BYTES = 128 << 20
 MAPPED_BYTES = 4 << 20
 FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
+DTYPES: dict[str, torch.dtype] = {
+    **dict(zip(FLOATS, (torch.bfloat16, torch.float16, torch.float32, torch.float64), strict=True)),
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{"U8": torch.uint8, "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn},
+}
 
 Fetch = Callable[[str], Path | None]  # from a file's name to its path, downloading it if need be
 

@@ -1,1 +1,1 @@
-"""Loading and saving transformers models. Only this package, and the commands, import transformers."""
+"""Loading and saving transformers models. `import qlinear` does not import transformers."""

@@ -97,6 +97,17 @@ def generation_config(checkpoint: Checkpoint, config: Any) -> Any:
         raise CheckpointError(f"{settings.place}{_briefly(error)}") from error
 
 
+def load_tokenizer(name: str, config: Any = None, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    keywords = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **keywords)
+    except Exception as error:  # each kind of tokenizer fails in its own way
+        raise CheckpointError(f"{name} has no tokenizer that loads: {_briefly(error)}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # without its files, transformers may build an empty one
+        raise CheckpointError(f"{name} has no tokenizer")
+    return tokenizer
+
+
 def _check_limits(settings: Settings) -> None:
     for key, value in settings.values.items():
         if isinstance(value, dict):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.utils import cached_file
 
-from qlinear.formats.files import FLOATS, INDEX_SUFFIX, WEIGHTS, Fetch, TensorFiles, open_weights
+from qlinear.formats.files import DTYPES, FLOATS, INDEX_SUFFIX, WEIGHTS, Fetch, TensorFiles, open_weights
 from qlinear.formats.packed import VERSION_KEY, PackedReader
 from qlinear.formats.registry import reader_for
 from qlinear.formats.settings import CheckpointError, Settings, read_json
@@ -67,7 +67,7 @@ def stored_dtype(files: TensorFiles) -> torch.dtype:
     """That of the largest float tensor, for a config that names none."""
     floats = [entry for entry in files.entries.values() if entry.dtype in FLOATS]
     largest = max(floats, key=lambda entry: entry.nbytes).dtype if floats else "F32"
-    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(largest, torch.float32)
+    return DTYPES[largest]
 
 
 def _fetcher(name: str, hub: dict[str, Any]) -> Fetch:

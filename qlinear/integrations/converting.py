@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -12,7 +13,7 @@ from transformers.utils.logging import tqdm
 
 from qlinear.formats.packed import packed_settings
 from qlinear.formats.registry import stored_tensors, write_in
-from qlinear.formats.shards import new_folder, write_shards
+from qlinear.formats.shards import check_target, new_folder, write_shards
 from qlinear.formats.stored import Writer
 from qlinear.integrations.checkpoint import SIDE_CONFIGS, Checkpoint
 from qlinear.integrations.saving import float_layers, note_other_loaders
@@ -23,15 +24,15 @@ from qlinear.scheme import Scheme
 WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
-def convert(source: Survey, target: Path, save_format: str, scheme: Scheme | None, device: torch.device) -> int:
+def convert(
+    source: Survey, target: Path, save_format: str, scheme: Scheme | None, device: torch.device, overwrite: bool
+) -> int:
     """Returns the size of the new tensors in bytes."""
     checkpoint, model, match = source
+    check_target(target, overwrite, Path(checkpoint.name))
     match.raise_first_problem()
     if not match.layers:
-        raise ValueError(
-            f"{checkpoint.name} has no quantized layer. Quantize it first: qlinear.from_pretrained(name, scheme=...), "
-            "then save_pretrained"
-        )
+        raise ValueError(f"{checkpoint.name} has no quantized layer; run `qlinear quantize` on it first")
     if scheme is not None:
         match.require_weights_of(scheme)
 
@@ -43,24 +44,31 @@ def convert(source: Survey, target: Path, save_format: str, scheme: Scheme | Non
 
     def write(writer: Writer | None) -> int:
         notices = Notices(match.notices)
-        with new_folder(target) as folder:
+        with new_folder(target, overwrite) as folder:
             size = write_shards(folder, _tensors(source, writer, scheme, device, notices))
             settings = packed_settings() if writer is None else writer.settings(list(floats), aliases)
-            config = checkpoint.config.values | {"quantization_config": settings}
-            for part in filter(None, (config, config.get("text_config")) if match.untied else ()):
-                part["tie_word_embeddings"] = False
-            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-            copy_companions(checkpoint, folder, notices)
-        if writer is not None:
-            note_other_loaders(model, writer)
-            notices |= writer.notices
+            describe_folder(source, folder, settings, writer, notices)
         notices.warn()
         return size
 
     return write_in(save_format, write)
 
 
-def copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> None:
+def describe_folder(
+    source: Survey, folder: Path, settings: dict[str, Any], writer: Writer | None, notices: Notices
+) -> None:
+    """Adds all but the weights."""
+    config = source.checkpoint.config.values | {"quantization_config": settings}
+    for part in filter(None, (config, config.get("text_config")) if source.match.untied else ()):
+        part["tie_word_embeddings"] = False
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    _copy_companions(source.checkpoint, folder, notices)
+    if writer is not None:
+        note_other_loaders(source.model, writer)
+        notices |= writer.notices
+
+
+def _copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> None:
     """The tokenizer, the chat templates, the generation config and the like."""
     home = Path(checkpoint.name)
     if not home.is_dir():

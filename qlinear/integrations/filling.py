@@ -24,7 +24,7 @@ from qlinear.quantize.experts import (
 from qlinear.quantize.linears import is_conv1d, weight_shape
 from qlinear.quantize.model import EMBEDDING, NAMED, TIED, find_targets
 from qlinear.quantize.rounding import quantize_weight
-from qlinear.scheme import ALL, Scheme
+from qlinear.scheme import Scheme
 
 
 class Filling:
@@ -132,10 +132,7 @@ class FromFloats(Filling):
             self._shapes[f"{name}.{role}"] = parameter.shape
 
     def _placeholder(self, name: str, linear: nn.Module) -> Placeholder:
-        (n, k), scheme = weight_shape(linear), self._scheme
-        scales = n if scheme.is_blockwise or scheme.group_size == ALL else n * -(-k // scheme.group_size)
-        size = n * k // (2 if scheme.weights == "int4" else 1) + scales * (2 if scheme.symmetric else 3)
-        return Placeholder(size, functools.partial(self._assemble, name))
+        return Placeholder(self._scheme.stored_bytes(*weight_shape(linear)), functools.partial(self._assemble, name))
 
     def _receive(self, name: str, module: nn.Module, tensor: Tensor) -> None:
         owner, _, role = name.rpartition(".")

@@ -1,30 +1,24 @@
-"""Registers the quantizer with transformers once a program imports that, which would take seconds to do here."""
+"""Registers qlinear with transformers and lm-eval once a program imports them, which would take seconds to do here."""
 
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-REGISTRY, QUANTIZER = "transformers.quantizers", "qlinear.integrations.quantizer"
 OLDEST_TRANSFORMERS = (5, 17)
 
 
-def register_with_transformers() -> None:
-    if REGISTRY in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _Watcher())
+def register() -> None:
+    _after_import("transformers.quantizers", _register_quantizer)
+    _after_import("lm_eval.models", _register_model_type)
 
 
 def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None or not transformers_is_recent():
-        raise ImportError(
-            "this needs transformers {}.{} or later. Install it, or qlinear's [transformers] extra".format(
-                *OLDEST_TRANSFORMERS
-            )
-        )
+        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
+        raise ImportError(f"this needs transformers {oldest} or later. Install it, or qlinear's [transformers] extra")
 
 
 def transformers_is_recent() -> bool:
@@ -32,17 +26,30 @@ def transformers_is_recent() -> bool:
     return tuple(int(part) for part in version.split(".")[:2]) >= OLDEST_TRANSFORMERS
 
 
-def _register() -> None:
+def _register_quantizer() -> None:
     if transformers_is_recent():  # an older one must keep working beside us; using the integration says what is wrong
-        importlib.import_module(QUANTIZER)
+        importlib.import_module("qlinear.integrations.quantizer")
+
+
+def _register_model_type() -> None:
+    registry = getattr(importlib.import_module("lm_eval.api.registry"), "model_registry", None)
+    if registry is not None and "qlinear" not in registry:  # older releases have none
+        registry.register("qlinear", target="qlinear.evaluate.model:QlinearLM")
+
+
+def _after_import(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
 
 
 class _Watcher:
-    def __init__(self) -> None:
-        self._searching = False
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action, self._searching = name, action, False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != REGISTRY or self._searching:
+        if name != self._name or self._searching:
             return None
         self._searching = True
         try:
@@ -52,9 +59,9 @@ class _Watcher:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_register(module: ModuleType) -> None:
+            def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                _register()
+                self._action()
 
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec

@@ -43,6 +43,14 @@ def static_range(scale: Tensor | float, zero: Tensor | int | None) -> StaticRang
     return StaticRange(step, int(offset))
 
 
+def range_covering(least: float, most: float, scheme: Scheme) -> StaticRange:
+    least, most, tiny = min(least, 0), max(most, 0), torch.finfo(torch.float32).tiny
+    if scheme.symmetric_activations:
+        return StaticRange(max(-least, most, 448 * tiny) / (448 if scheme.activations == "e4m3" else 127), 0)
+    scale = max((most - least) / 255, tiny)
+    return StaticRange(scale, round(-least / scale) - 128)
+
+
 def _one_number(value: Tensor | float, name: str) -> float:
     if isinstance(value, Tensor):
         if value.numel() != 1:

@@ -140,10 +140,15 @@ def _obstacle(module: nn.Module, base: type[nn.Module], parents: list[nn.Module]
     return None
 
 
+def name_matches(name: str, pattern: str) -> bool:
+    """Whether the pattern, with shell wildcards, is a run of the name's dotted parts."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
 def _is_named(module: nn.Module, names: list[str], pattern: str) -> bool:
     """A stack of experts is converted whole or not at all, so naming one of its projections names it."""
-    parts = ("0.gate_proj.", "0.up_proj.", "0.down_proj.") if is_stacked_experts(module) else ("",)
-    return any(fnmatch.fnmatchcase(f".{name}.{part}", f"*.{pattern}.*") for name in names for part in parts)
+    parts = (".0.gate_proj", ".0.up_proj", ".0.down_proj") if is_stacked_experts(module) else ("",)
+    return any(name_matches(name + part, pattern) for name in names for part in parts)
 
 
 def _layers_in(model: nn.Module, name: str) -> Mapping[str, nn.Module]:

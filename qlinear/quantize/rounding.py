@@ -14,16 +14,22 @@ PEAK_OFFSETS = (1.0, 0.5, 0.0, -0.5, -1.0)  # where the largest weight lands, in
 CLIPPED_STEPS = (0.0, 0.75, 1.5, 2.25)  # how much of a group's range lies beyond the codes
 
 
-def quantize_weight(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
-    """`weight` is [N, K] and finite. Integer codes get fp16 scales from an fp16 weight, and bf16 ones otherwise."""
+def quantize_weight(
+    weight: Tensor, scheme: Scheme, importance: Tensor | None = None, like: torch.dtype | None = None
+) -> QuantizedWeight:
+    """`weight` is [N, K] and finite, and `importance` weighs each column's squared error.
+
+    Integer codes get fp16 scales from an fp16 weight (or one that was, as `like` says), and bf16 ones otherwise.
+    """
     k = weight.shape[1]
     group_size = k if scheme.group_size == ALL else scheme.group_size
     if scheme.is_blockwise:
         return _quantize_blocks(weight, scheme, group_size)
-    scale_dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
+    scale_dtype = torch.float16 if (like or weight.dtype) == torch.float16 else torch.bfloat16
     width = min(group_size, k)
+    emphasis = None if importance is None else pad(importance.sqrt(), (0, -k % width)).view(-1, width)
     chunks = [
-        _quantize_groups(pad(rows.float(), (0, -k % width)).unflatten(1, (-1, width)), scheme, scale_dtype)
+        _quantize_groups(pad(rows.float(), (0, -k % width)).unflatten(1, (-1, width)), scheme, scale_dtype, emphasis)
         for rows in weight.split(max(1, CHUNK_ELEMENTS // k))
     ]
     values, scales, zeros = (torch.cat(parts).flatten(1) for parts in zip(*chunks, strict=True))
@@ -50,7 +56,9 @@ def _quantize_blocks(weight: Tensor, scheme: Scheme, group_size: int) -> Quantiz
     return QuantizedWeight(values, scales, None, None, group_size, block_rows)
 
 
-def _quantize_groups(groups: Tensor, scheme: Scheme, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _quantize_groups(
+    groups: Tensor, scheme: Scheme, scale_dtype: torch.dtype, emphasis: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """`groups` is float32 [rows, groups, columns]. Returns codes, scales and zeros."""
     low, high = scheme.code_range
     least, most = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
@@ -64,7 +72,8 @@ def _quantize_groups(groups: Tensor, scheme: Scheme, scale_dtype: torch.dtype) -
     for ideal in _candidate_scales(least, most, scheme):
         scales = _storable(ideal, scale_dtype)
         zeros = torch.zeros_like(scales) if scheme.symmetric else (low - least / scales).round().clamp(low, high)
-        errors.append(codes(scales, zeros).sub_(zeros).mul_(scales).sub_(groups).div_(size).norm(dim=-1, keepdim=True))
+        error = codes(scales, zeros).sub_(zeros).mul_(scales).sub_(groups).div_(size)
+        errors.append((error if emphasis is None else error.mul_(emphasis)).norm(dim=-1, keepdim=True))
         candidates.append(torch.stack([scales, zeros]))
     best = torch.cat(errors, dim=-1).argmin(dim=-1, keepdim=True)
     scales, zeros = torch.cat(candidates, dim=-1).take_along_dim(best[None], dim=-1)
@@ -73,6 +82,8 @@ def _quantize_groups(groups: Tensor, scheme: Scheme, scale_dtype: torch.dtype) -
 
 def _candidate_scales(least: Tensor, most: Tensor, scheme: Scheme) -> Iterator[Tensor]:
     low, high = scheme.code_range
+    if scheme.symmetric and scheme.activations == "int8":  # vLLM's kernel for these takes only positive scales
+        return (torch.maximum(least.abs() / -(low + offset), most / (high - offset + 0.5)) for offset in PEAK_OFFSETS)
     if scheme.symmetric:
         # The scale takes the sign that puts the largest weight on the negative side, which has one code more.
         peak = torch.where(most > -least, most, least)

@@ -130,6 +130,15 @@ def test_shards_are_bounded_and_indexed(tmp_path):
     assert all(torch.equal(load_file(tmp_path / homes[name])[name], tensor) for name, tensor in tensors.items())
 
 
+def test_the_safetensors_library_reads_what_we_write(tmp_path):
+    dtypes = (torch.int8, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.bool, torch.float32)
+    tensors = {str(dtype): torch.arange(15.0).view(3, 5).to(dtype).T for dtype in dtypes}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.ones(0, 3)}
+    write_shards(tmp_path, tensors.items())
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), tensors, rtol=0, atol=0)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+
+
 def test_a_folder_appears_whole_or_not_at_all(tmp_path):
     with pytest.raises(KeyboardInterrupt), new_folder(tmp_path / "out") as folder:
         (folder / "half").touch()

@@ -1,0 +1,76 @@
+"""Run lm-eval's tasks on a checkpoint, optionally beside its float original. Other flags go to lm-eval."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from qlinear.commands import arguments
+
+TOO_FAR = 3  # the exit status; 1 and 2 mean that the run itself failed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # or it would take some of lm-eval's flags for its own
+    parser.set_defaults(passed_on=[])
+    arguments.add_checkpoint(parser, "MODEL")
+    parser.add_argument("--tasks", nargs="+", required=True, help="such as gsm8k,lambada_openai,wikitext")
+    parser.add_argument("--data-dir", type=Path, help="local files in place of the hub's data sets")
+    parser.add_argument("--baseline", metavar="FLOAT", help="also run this model, and show differences and KL")
+    parser.add_argument(
+        "--max-drop",
+        type=_limit,
+        metavar="SHARE",
+        help=f"exit with {TOO_FAR} if any metric is worse by more than this share of the baseline's, such as 0.02",
+    )
+    parser.add_argument("--max-kl", type=_limit, metavar="NATS", help=f"exit with {TOO_FAR} if KL is above this")
+    arguments.add_scheme(parser, "quantize a float model to this preset, or give a quantized one its activations")
+    parser.add_argument("--group-size", type=int, help="default: the preset's")
+    arguments.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from qlinear.evaluate.comparison import compare, comparison_table
+    from qlinear.evaluate.divergence import divergence
+    from qlinear.evaluate.run import run_harness
+    from qlinear.integrations.checkpoint import open_checkpoint
+
+    if args.baseline is None and (args.max_drop is not None or args.max_kl is not None):
+        raise ValueError("--max-drop and --max-kl need --baseline")
+    if args.group_size is not None and args.scheme is None:
+        raise ValueError("--group-size needs --scheme")
+    if args.baseline is not None:
+        open_checkpoint(args.baseline)  # so that a typo does not wait for the first run to end
+    flags = ["--tasks", *args.tasks, "--device", str(arguments.chosen_device(args)), *args.passed_on]
+    flags += ["--trust_remote_code"] * args.trust_remote_code
+    own = {key: value for key in ("scheme", "group_size", "revision") if (value := getattr(args, key)) is not None}
+    quantized = run_harness(args.checkpoint, flags, args.data_dir, own, with_logits=args.baseline is not None)
+    if args.baseline is None:
+        return
+
+    baseline = run_harness(args.baseline, flags, args.data_dir, with_logits=True, is_baseline=True)
+    if not quantized.results["results"]:
+        return
+    rows = list(compare(baseline.results, quantized.results))
+    print(f"\n{args.checkpoint} against {args.baseline}\n{comparison_table(rows)}")
+    if not baseline.texts or baseline.texts != quantized.texts or baseline.logits[0].shape != quantized.logits[0].shape:
+        raise ValueError("there is no KL, since the two models do not share a vocabulary")
+    gap = divergence(baseline.logits, quantized.logits)
+    print(f"KL from the baseline: {gap}")
+
+    # Written so that NaN fails.
+    failures = [
+        f"{row.task} {row.metric} is worse by {row.drop:.2%}, over {args.max_drop:.2%}"
+        for row in rows
+        if args.max_drop is not None and not row.drop <= args.max_drop
+    ]
+    if args.max_kl is not None and not gap.kl <= args.max_kl:
+        failures.append(f"KL is {gap.kl:.4f}, over {args.max_kl}")
+    if failures:
+        print(*(f"qlinear: {failure}" for failure in failures), sep="\n", file=sys.stderr)
+        sys.exit(TOO_FAR)
+
+
+def _limit(text: str) -> float:
+    if not float(text) >= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a limit: it must be 0 or more")
+    return float(text)

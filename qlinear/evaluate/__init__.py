@@ -1,0 +1,1 @@
+"""Accuracy runs on the lm-eval harness."""

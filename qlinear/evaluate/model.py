@@ -1,0 +1,29 @@
+"""lm-eval's `qlinear` model type: its `hf` one, loading through `qlinear.from_pretrained`."""
+
+from typing import Any
+
+from lm_eval.models.huggingface import HFLM
+
+import qlinear
+from qlinear.integrations.blueprint import model_config
+from qlinear.integrations.checkpoint import open_checkpoint
+
+PLACEMENT = ("parallelize", "gpus", "max_memory_per_gpu", "max_cpu_memory", "offload_folder")
+UNSUPPORTED = ("autogptq", "delta", "gguf_file", "gptqmodel", "peft", "quantization_config", "tp_plan")
+
+
+class QlinearLM(HFLM):  # type: ignore[misc]
+    """Takes `hf`'s arguments, and `scheme` with its options."""
+
+    def _get_config(
+        self, pretrained: str, *, revision: str = "main", trust_remote_code: bool = False, subfolder: str = "", **_: Any
+    ) -> None:
+        checkpoint = open_checkpoint(pretrained, revision=revision, subfolder=subfolder)
+        self._config = model_config(checkpoint, trust_remote_code, revision=revision, subfolder=subfolder)[0]
+
+    def _create_model(self, pretrained: str, **keywords: Any) -> None:
+        if refused := [key for key in UNSUPPORTED if keywords.pop(key, None)]:
+            raise ValueError(f"the qlinear model type does not take {refused[0]}")
+        placement = {key: keywords.pop(key) for key in PLACEMENT if key in keywords}
+        keywords = self._get_accelerate_args(device_map=keywords.get("device_map"), **placement) | keywords
+        self._model = qlinear.from_pretrained(pretrained, **keywords)

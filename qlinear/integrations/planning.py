@@ -1,0 +1,76 @@
+"""Decides, from a float checkpoint's headers and a recipe, what each layer becomes."""
+
+import math
+from dataclasses import replace
+
+from qlinear.formats.files import DTYPES
+from qlinear.formats.plain import SMALLEST_GROUP
+from qlinear.formats.serving import vllm_obstacles
+from qlinear.integrations.calibrating import decoder_blocks
+from qlinear.integrations.float_source import FloatSource
+from qlinear.integrations.matching import tied_weights
+from qlinear.integrations.saving import float_layers
+from qlinear.integrations.survey import Survey
+from qlinear.notices import Notices
+from qlinear.quantize.blocks import Target
+from qlinear.quantize.linears import linear_base, weight_shape
+from qlinear.quantize.model import NAMED, find_targets
+from qlinear.quantize.recipe import Recipe
+from qlinear.quantize.summary import LayerSummary, Summary
+from qlinear.scheme import ALL, Scheme
+
+ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and an error there changes which experts run
+ASK = "unless a [[layers]] rule names it"
+
+
+def make_plan(survey: Survey, source: FloatSource, recipe: Recipe, calibrated: bool) -> Summary:
+    _, model, match = survey
+    plan, blocks = Summary(notices=match.notices), decoder_blocks(model)
+    spellings = {name: [name] for name, _ in model.named_modules()}
+    for name, place in source.places.items():
+        spellings[name.rpartition(".")[0]] += [] if place.part is not None else [place.stored.rpartition(".")[0]]
+    recipe.check_patterns({spelling for names in spellings.values() for spelling in names})
+
+    skipped: dict[str, str] = {}
+    for name, *_ in find_targets(model, [], skipped, {name for tie in tied_weights(model).items() for name in tie}):
+        module, rule = model.get_submodule(name), recipe.rule_for(spellings[name])
+        outside = not name.startswith(f"{blocks}.") if blocks else module is model.get_output_embeddings()
+        if recipe.skips(spellings[name]):
+            skipped[name] = NAMED
+        elif not linear_base(module) or f"{name}.weight" not in source.places:
+            skipped[name] = "as transformers assembles it from other tensors"
+        elif rule is None and outside:
+            skipped[name] = f"as it is outside the decoder's blocks, {ASK}"
+        elif rule is None and name.rpartition(".")[2] in ROUTERS:
+            skipped[name] = f"as a router, {ASK}"
+        else:
+            choice, (n, k) = rule or recipe.default, weight_shape(module)
+            if choice.static and not calibrated:
+                raise ValueError("static_activations needs calibration text")
+            entry = match.files.entries[source.places[f"{name}.weight"].stored]
+            scheme = _in_whole_groups(choice.scheme, k, name, plan.notices)
+            static = choice.is_static(calibrated) and not outside
+            plan.layers[name] = LayerSummary(Target(scheme, static, DTYPES[entry.dtype]), n, k)
+    if not plan.layers:
+        raise ValueError("no layer is left to quantize: " + "; ".join(sorted(set(skipped.values()))))
+    for name, reason in skipped.items():
+        plan.floats.add(reason, name)
+
+    shapes = {name: (layer.target.scheme, layer.n, layer.k) for name, layer in plan.layers.items()}
+    plan.vllm = vllm_obstacles(shapes, float_layers(model, plan.layers))
+    plan.bytes_before = sum(entry.nbytes for entry in match.files.entries.values())
+    plan.bytes_after = sum(match.files.entries[stored].nbytes for stored in match.floats.values()) + sum(
+        layer.target.scheme.stored_bytes(layer.n, layer.k) - layer.n * layer.k * layer.target.dtype.itemsize
+        for layer in plan.layers.values()
+    )
+    return plan
+
+
+def _in_whole_groups(scheme: Scheme, k: int, name: str, notices: Notices) -> Scheme:
+    """compressed-tensors has no short last group for integer weights."""
+    if scheme.is_blockwise or scheme.group_size == ALL or k % scheme.group_size == 0:
+        return scheme
+    size = math.gcd(scheme.group_size, k)
+    chosen = f"groups of {size}" if size >= SMALLEST_GROUP else "one scale per channel, which is less accurate"
+    notices.add(f"groups of {scheme.group_size} do not divide K = {k}, so these layers get {chosen}", name)
+    return replace(scheme, group_size=size if size >= SMALLEST_GROUP else ALL)

@@ -1,0 +1,139 @@
+"""Runs the real harness, on data that is made up here."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+
+import qlinear
+from checkpoints import add_tokenizer, failure, float_model
+from qlinear.cli import main
+from qlinear.evaluate.divergence import divergence
+
+lm_eval = pytest.importorskip("lm_eval")
+
+
+def words(count):
+    return " ".join(f"t{token}" for token in torch.randint(3, 96, (count,)).tolist())
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    torch.manual_seed(0)
+    home = tmp_path_factory.mktemp("harness")
+    float_model(max_position_embeddings=512).save_pretrained(home / "float")
+    add_tokenizer(home / "float")
+    qlinear.quantize_checkpoint(home / "float", home / "small", group_size=64)
+    problems = "\r\n".join(json.dumps({"question": words(5), "answer": f"{words(3)}\n#### 7"}) for _ in range(8))
+    files = {
+        "gsm8k/test.jsonl": problems,
+        "gsm8k/train.jsonl": problems,
+        "lambada/lambada_test.jsonl": "\n\n".join(json.dumps({"text": words(12)}) for _ in range(6)),
+        "wikitext-2-raw/wiki.test.raw": "".join(
+            f" \n = t{i} = \n \n {words(30)}\n = = t9 = = \n {words(9)}\n" for i in range(3)
+        ),
+    }
+    for name, text in files.items():
+        (home / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / "data" / name).write_text(text, encoding="utf-8-sig")
+    return home
+
+
+@pytest.fixture(autouse=True)
+def index_only_our_tasks(monkeypatch):
+    """Indexing all of the harness's tasks takes ten seconds a run."""
+    from lm_eval.tasks._index import TaskIndex
+
+    build = TaskIndex.build
+    folders = ("gsm8k", "lambada", "wikitext")
+    monkeypatch.setattr(TaskIndex, "build", lambda _, paths: build([path / name for path in paths for name in folders]))
+
+
+def command(home, *flags, model="small"):
+    return ["eval", str(home / model), "--data-dir", str(home / "data"), *map(str, flags)]
+
+
+def test_every_task_beside_its_baseline(home, device, tmp_path, capsys):
+    flags = ["--tasks", "gsm8k,lambada_openai,wikitext", "--baseline", home / "float", "--max-kl", 0.1]
+    flags += [
+        "--limit",
+        4,
+        "--gen_kwargs",
+        "max_gen_toks=3",
+        "--output_path",
+        tmp_path,
+        "--use_cache",
+        tmp_path / "cache",
+    ]
+    main(
+        command(
+            home, *flags, "--device", device, "--model_args", f"dtype={'float16' if device == 'cuda' else 'float32'}"
+        )
+    )
+    shown = capsys.readouterr().out.rpartition(" against ")[2]
+
+    saved = {path.parent.name[-5:]: json.loads(path.read_text()) for path in tmp_path.rglob("results*.json")}
+    before, after = (saved[name]["results"]["wikitext"]["word_perplexity,none"] for name in ("float", "small"))
+    assert before != after and saved["small"]["n-samples"]["wikitext"]["original"] == 3
+    assert saved["small"]["n-shot"]["gsm8k"] == 5 and saved["small"]["n-samples"]["gsm8k"]["effective"] == 4
+    assert re.search(
+        rf"wikitext +word_perplexity ↓ +{before:.4f} +{after:.4f} +{re.escape(f'{after - before:+.4f}')} ± ", shown
+    )
+    assert re.search(r"gsm8k +exact_match \(strict-match\) ↑", shown) and re.search("lambada_openai +acc ↑", shown)
+    assert 0 < float(re.search(r"KL from the baseline: (\S+) ±", shown)[1]) < 0.1
+
+
+def test_thresholds_set_the_exit_status(home, capsys):
+    flags = ["--tasks", "wikitext", "--baseline", home / "float", "--max-kl", 0, "--max-drop", 0, "--device", "cpu"]
+    assert failure(*command(home, *flags, "--scheme", "w4a16", model="float")) == 3
+    assert "KL is " in capsys.readouterr().err
+    main(command(home, *flags, model="float"))
+    assert "+0.0000 ± 0.0000" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tasks", "wikitext", "--max-kl", 1], "need --baseline"),
+        (["--tasks", "wikitext", "--baseline", "no/such/folder"], "neither a folder"),
+        (["--tasks", "wikitxt"], "Tasks not found: wikitxt"),
+        (["--tasks", "lambada_standard"], "--data-dir serves gsm8k"),
+        (["--tasks", "wikitext", "--data-dir", "nowhere"], "expected one file like nowhere"),
+        (["--tasks", "wikitext", "--model", "hf"], "not with --model"),
+    ],
+)
+def test_bad_arguments(home, flags, message):
+    assert message in failure(*command(home, *flags))
+
+
+def test_the_model_type_serves_the_python_api_and_repeats_itself(home, device):
+    from qlinear.evaluate.local_tasks import local_task
+
+    main(["pack", str(home / "small"), str(home / "packed"), "--overwrite"])
+    dtype, runs = "bfloat16" if device == "cuda" else "float32", []
+    for name in ("small", "packed", "float"):
+        keywords = {"tasks": [local_task("lambada_openai", home / "data")], "device": device, "bootstrap_iters": 0}
+        arguments = f"pretrained={home / name},dtype={dtype}"
+        results = lm_eval.simple_evaluate("qlinear", arguments, batch_size="auto", max_batch_size=4, **keywords)
+        runs.append(results["results"]["lambada_openai"]["perplexity,none"])
+    assert runs[0] == runs[1] != runs[2]
+
+
+def test_differences_are_paired():
+    from qlinear.evaluate.comparison import compare
+
+    def run(scores):
+        samples = [{"doc_id": index, "filter": "none", "acc": score} for index, score in enumerate(scores)]
+        return {"results": {"a": {"acc,none": sum(scores) / 4, "acc_stderr,none": 9.0}}, "samples": {"a": samples}}
+
+    (row,) = compare(run([1, 1, 0, 0]), run([1, 0, 0, 0]))
+    assert (row.drop, row.difference_stderr) == (0.5, 0.25)
+
+
+def test_divergence_of_known_distributions():
+    p, q = torch.tensor([[0.75, 0.25, 0.0]]).log(), torch.tensor([[0.25, 0.5, 0.25]]).log()
+    found = divergence([p, p.expand(3, 3)], [q, p.expand(3, 3)])
+    assert found.kl == pytest.approx((0.75 * math.log(3) - 0.25 * math.log(2)) / 4)
+    assert (found.agreement, found.tokens) == (0.75, 4)

@@ -1,0 +1,210 @@
+import errno
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import qlinear
+from checkpoints import (
+    CONFIGS,
+    FIRST,
+    Folder,
+    add_tokenizer,
+    assert_same_layers,
+    distance,
+    failure,
+    float_model,
+    logits,
+    quantized_layers,
+)
+from qlinear.cli import main
+from qlinear.quantize.recipe import load_recipe
+from qlinear.scheme import presets
+
+TEXT = [" ".join(f"t{token}" for token in torch.randint(3, 96, (1024,), generator=torch.Generator().manual_seed(0)))]
+CALIBRATED = {"calibration": TEXT, "samples": 64, "seq_len": 16}
+
+
+def source(path, kind="llama", **changes):
+    model = float_model(kind, **changes)
+    model.save_pretrained(path / "in")
+    add_tokenizer(path / "in", "{{ messages }}")
+    return model
+
+
+def quantize(path, config="w4a16", out="out", **keywords):
+    summary = qlinear.quantize_checkpoint(path / "in", path / out, config, **{"device": "cpu"} | keywords)
+    return summary, qlinear.from_pretrained(path / out)
+
+
+def config_file(path, text, name="config.toml"):
+    (path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    return path / name
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_gives_what_quantizing_in_memory_gives(tmp_path, name):
+    expected = source(tmp_path, intermediate_size=256)
+    qlinear.quantize_model(expected, name, skip="lm_head")
+    summary, model = quantize(tmp_path, name)
+    assert_same_layers(model, expected)
+    assert torch.equal(logits(model), logits(expected))
+    assert Folder(tmp_path / "out").settings["quant_method"] == "compressed-tensors"
+    assert sum(tensor.nbytes for tensor in Folder(tmp_path / "out").tensors.values()) == summary.bytes_after
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_calibration_beats_rounding_on_every_architecture(tmp_path, device, kind, monkeypatch):
+    original, tokenizer = source(tmp_path, kind), add_tokenizer(tmp_path / "in")
+    # For Qwen2, transformers would read the tokenizer's file as one of Qwen's own kind.
+    monkeypatch.setattr("qlinear.integrations.quantizing.load_tokenizer", lambda *_: tokenizer)
+    (rounded, plain), (summary, calibrated) = (
+        quantize(tmp_path, out=out, group_size=64, device=device, **keywords)
+        for out, keywords in (("a", {}), ("b", CALIBRATED))
+    )
+    assert summary.layers.keys() == rounded.layers.keys() == quantized_layers(calibrated).keys()
+    assert any("experts.3." in name for name in summary.layers) == ("num_experts_per_tok" in CONFIGS[kind])
+    tokens = torch.tensor([int(word[1:]) for word in TEXT[0].split()]).view(64, 16)
+    with torch.no_grad():
+        errors = [distance(model(tokens).logits, original(tokens).logits) for model in (calibrated, plain)]
+    assert errors[0] < 0.9 * errors[1] < 0.25
+
+
+@pytest.mark.parametrize(
+    ("text", "static"),
+    [
+        ('scheme = "fp8-tensor"', True),
+        ('scheme = "fp8-block"', False),
+        ('scheme = "w8a8-int8"\nstatic_activations = true\nsymmetric_activations = false', True),
+    ],
+)
+def test_calibration_gives_static_scales_where_the_scheme_needs_them(tmp_path, device, text, static):
+    original = source(tmp_path)
+    _, model = quantize(tmp_path, config_file(tmp_path, text), device=device, **CALIBRATED)
+    assert {layer.input_range is not None for layer in quantized_layers(model).values()} == {static}
+    assert distance(logits(model), logits(original)) < 0.09
+
+
+def test_an_expert_that_gets_no_token_is_rounded_and_reported(tmp_path):
+    source(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=1)
+    summary, model = quantize(tmp_path, calibration=["t5 " * 40], samples=1, seq_len=40)
+    assert "no calibration token reached these" in str(summary) and len(quantized_layers(model)) == 2 * (4 + 24)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_experts_may_be_skipped_one_by_one(tmp_path, kind):
+    original = source(tmp_path, kind)
+    _, model = quantize(tmp_path, "w8a16", skip=["experts.1", "layers.1.mlp.experts"])
+    assert sum("experts" in name for name in quantized_layers(model)) == 9
+    assert distance(logits(model), logits(original)) < 0.02
+
+
+def test_a_config_file_gives_each_layer_its_scheme(tmp_path):
+    source(tmp_path)
+    text = """
+scheme = "w4a16"
+skip = "layers.0.mlp"
+
+[[layers]]
+match = ["down_proj", "lm_head"]
+scheme = "fp8-channel"
+
+[[layers]]
+match = "*_proj"
+symmetric = false
+"""
+    summary, model = quantize(tmp_path, config_file(tmp_path, text), group_size=32, skip="1.self_attn.v_proj")
+    schemes = {name: str(layer.scheme) for name, layer in quantized_layers(model).items()}
+    assert len(schemes) == 11 and schemes[FIRST] == "w4a16-asym, groups of 32"
+    assert schemes["lm_head"] == schemes["model.layers.1.mlp.down_proj"] == "fp8-channel, per channel"
+    assert summary.vllm.lines() == [
+        "it fuses q/k/v and gate/up, so the parts need one scheme: model.layers.1.self_attn.q_proj"
+    ]
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_copy_of_a_preset_is_a_config_file(name):
+    assert load_recipe(Path(__file__).parents[2] / "quant_configs" / f"{name}.toml") == load_recipe(name)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('scheme = "w4a16"\ngroupsize = 64', "unknown key 'groupsize'. Did you mean 'group_size'?"),
+        ('scheme = "w4a61"', "unknown scheme 'w4a61'. Did you mean 'w4a16'?"),
+        ('scheme = "w4a16"\nskip = ["lm_haed"]', "'lm_haed' matches no module of the model. Did you mean 'lm_head'?"),
+        ('scheme = "w4a16"\n[[layers]]\nmatch = "mlp.dwn_proj"', "Did you mean 'mlp.down_proj'?"),
+        ('scheme = "w4a16"\n[[layers]]\nmatch = "mlp"\nskip = "a"', "Put it above the first [[layers]]"),
+        ('scheme = "w4a16"\n[[layers]]\nscheme = "w8a16"', "needs a pattern"),
+        ('scheme = "w4a16"\n[layers]\nmatch = "mlp"', "write [[layers]]"),
+        ('scheme = "w4a16"\ngroup_size = "64"', "group_size must be an int"),
+        ('scheme = "w4a16"\nstatic_activations = true', "cannot be static"),
+        ('scheme = "w8a8-int8"\nstatic_activations = true', "needs calibration text"),
+        ('scheme = "w4a16"\nskip = "layers"', "no layer is left"),
+        ("group_size = 64", "needs a scheme"),
+        ("scheme: w4a16", "a config file is TOML"),
+    ],
+)
+def test_bad_config_files(tmp_path, text, message):
+    source(tmp_path)
+    assert message in failure("quantize", tmp_path / "in", tmp_path / "out", "--config", config_file(tmp_path, text))
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_command_shows_its_plan_and_then_its_summary(tmp_path, capsys):
+    source(tmp_path, intermediate_size=200, num_hidden_layers=1, hidden_size=192)
+    command = ["quantize", str(tmp_path / "in"), str(tmp_path / "out"), "--config", "w4a8-fp8"]
+    main([*command, "--dry-run"])
+    plan = capsys.readouterr().out
+    assert not (tmp_path / "out").exists() and "Dry run" in plan
+    main(command)
+    summary = capsys.readouterr().out
+    for shown in (plan, summary):
+        assert "do not divide K = 192, so these layers get groups of 64" in shown
+        assert "do not divide K = 200, so these layers get one scale per channel" in shown
+        assert "vLLM: its W4A8 FP8 needs groups of 128" in shown and "names it: lm_head" in shown
+    before, after = ((tmp_path / name / "model.safetensors").stat().st_size / 2**20 for name in ("in", "out"))
+    assert f"{before:.1f} MiB -> {after:.1f} MiB" in summary and f"{before:.1f} MiB -> about {after:.1f} MiB" in plan
+    assert "weight error" in summary and "weight error" not in plan
+    assert {path.name for path in (tmp_path / "in").iterdir()} == {path.name for path in (tmp_path / "out").iterdir()}
+    assert "quantized already" in failure("quantize", tmp_path / "out", tmp_path / "again")
+
+
+def full_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize(
+    ("accident", "outcome"),
+    [
+        (full_disk, "No space left"),
+        (lambda: signal.raise_signal(signal.SIGINT), "130"),
+        (lambda: signal.raise_signal(signal.SIGTERM), "143"),
+    ],
+)
+def test_an_accident_harms_neither_the_input_nor_an_earlier_output(tmp_path, monkeypatch, accident, outcome):
+    source(tmp_path)
+    quantize(tmp_path)
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    command = ["quantize", tmp_path / "in", tmp_path / "out", "--config", "w8a16"]
+    assert "--overwrite" in failure(*command)
+    assert "holds the input" in failure("quantize", tmp_path / "in", tmp_path, "--overwrite")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: accident())
+        assert outcome in str(failure(*command, "--overwrite"))
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+    _, model = quantize(tmp_path, "w8a16", overwrite=True)
+    assert model.get_submodule(FIRST).scheme.name == "w8a16" and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("keywords", [{}, CALIBRATED], ids=["rounded", "calibrated"])
+def test_a_nan_weight_is_refused_by_name(tmp_path, keywords):
+    source(tmp_path)
+    folder = Folder(tmp_path / "in")
+    folder.tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = torch.nan
+    folder.write()
+    with pytest.raises(ValueError, match=r"model.safetensors: model.layers.1.mlp.up_proj.weight holds NaN"):
+        quantize(tmp_path, **keywords)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+import torch
+
+from checkpoints import add_tokenizer
+from qlinear.notices import Notices
+from qlinear.quantize.corpus import calibration_windows
+
+LINES = [" ".join(f"t{10 + 8 * line + word}" for word in range(8)) for line in range(10)]
+CHATS = [[{"role": "user", "content": line[:15]}, {"role": "assistant", "content": line[16:]}] for line in LINES]
+SHARE_GPT = [[{"from": "human", "value": line}] for line in LINES]
+EXPECTED = torch.arange(10, 90).view(2, 40)
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return add_tokenizer(tmp_path / "tokenizer")
+
+
+def jsonl(records):
+    return "\n\n".join(map(json.dumps, records)) + "\n \n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "\n\n".join(LINES)),
+        ("a.jsonl", jsonl({"text": line, "id": 1} for line in LINES)),
+        ("a.JSONL", jsonl({"messages": chat} for chat in CHATS)),
+        ("a.jsonl", jsonl({"conversations": chat} for chat in SHARE_GPT)),
+        ("a.jsonl", jsonl({"question": line[:15], "answer": line[16:]} for line in LINES)),
+        ("a.json", jsonl(LINES)),
+        ("a.json", json.dumps(CHATS, indent=2)),
+    ],
+    ids=["text", "records", "chats", "sharegpt", "pairs", "lines", "array"],
+)
+def test_files_as_people_save_them(tmp_path, tokenizer, name, text, encoding):
+    (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
+    notices = Notices()
+    assert torch.equal(calibration_windows(tmp_path / name, tokenizer, 2, 40, notices), EXPECTED) and not notices
+
+
+def test_chats_go_through_the_template(tmp_path):
+    template = (
+        "{% for message in messages %}{{ 't2' if message.role == 'user' else 't3' }} {{ message.content }} {% endfor %}"
+    )
+    windows = calibration_windows(CHATS, add_tokenizer(tmp_path, template), 1, 40, Notices())
+    assert windows[0, :11].tolist() == [2, 10, 11, 12, 13, 3, 14, 15, 16, 17, 2]
+
+
+def test_a_data_set(tmp_path, tokenizer):
+    pytest.importorskip("datasets")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.jsonl").write_text("\n".join(json.dumps({"text": line}) for line in LINES))
+    for name in (f"{tmp_path}/set", f"{tmp_path}/set::train"):
+        assert torch.equal(calibration_windows(name, tokenizer, 2, 40, Notices()), EXPECTED)
+
+
+@pytest.mark.parametrize(("count", "length", "shape"), [(5, 40, (2, 40)), (2, 512, (1, 80))])
+def test_too_little_text_is_reported(tokenizer, count, length, shape):
+    notices = Notices()
+    assert calibration_windows(LINES, tokenizer, count, length, notices).shape == shape
+    assert f"too little calibration text: {shape[0]} x {shape[1]} tokens, not {count} x {length}" in notices.lines()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", b"t1 t2\n\n", "has 2 tokens, too few"),
+        ("a.txt", b"caf\xe9", "not UTF-8"),
+        ("a.parquet", b"PAR1\0\0", "not text"),
+        ("a.jsonl", b'{"text": "t1"}\n{"text":', "line 2: not valid JSON"),
+        ("a.jsonl", b'\n{"body": "t1"}', 'line 2 has neither "text" nor "messages"; its keys are body'),
+        ("a.jsonl", b'{"messages": ["t1"]}', 'needs a "role"'),
+        ("a.jsonl", b"7", "neither text"),
+    ],
+)
+def test_bad_files(tmp_path, tokenizer, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        calibration_windows(tmp_path / name, tokenizer, 2, 40, Notices())
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        calibration_windows("absent.txt", tokenizer, 2, 40, Notices())

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from qlinear.quantize.activations import range_covering
+from qlinear.quantize.gptq import Moments, Solver
+from qlinear.quantize.rounding import quantize_weight
+from qlinear.scheme import load_scheme, presets
+
+N, K = 40, 320
+
+
+def correlated(tokens, device):
+    mixing = torch.randn(K, K, generator=torch.Generator().manual_seed(1)) * torch.logspace(0, -1.5, K)[:, None]
+    return (torch.randn(tokens, K) @ mixing).to(device)
+
+
+def solver_for(x, exact=None):
+    moments = Moments(K, x.device)
+    for part in zip(x.chunk(3), [None] * 3 if exact is None else exact.chunk(3), strict=True):
+        moments.add(*part)
+    return Solver(moments)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_it_beats_rounding_on_tokens_that_it_has_not_seen(device, name):
+    scheme, weight, unseen = load_scheme(name), torch.randn(N, K, device=device), correlated(500, device)
+    quantized = solver_for(correlated(4000, device)).quantize(weight, scheme, torch.bfloat16)
+    errors = [(unseen @ (one.dequantize() - weight).T).norm() for one in (quantized, quantize_weight(weight, scheme))]
+    low, high = scheme.code_range
+    assert errors[0] < 0.7 * errors[1]
+    assert quantized.g_idx is None and low <= quantized.values.float().min() <= quantized.values.float().max() <= high
+
+
+def test_it_makes_up_for_error_in_its_input():
+    weight, exact, scheme = torch.randn(N, K), correlated(4000, "cpu"), load_scheme("w8a16")
+    solver = solver_for(0.9 * exact, exact)
+    quantized = solver.quantize(weight, scheme, torch.bfloat16).dequantize()
+    wanted = exact @ weight.T
+    assert (0.9 * exact @ quantized.T - wanted).norm() / wanted.norm() == pytest.approx(0.05, abs=0.005)  # half of it
+    assert solver.output_error(weight, 1.25 * weight) == pytest.approx(0.25, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "x", [torch.zeros(9, K), torch.ones(9, K), torch.eye(3, K) * 1e15], ids=["zero", "rank 1", "huge"]
+)
+@pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "fp8-block"])
+def test_degenerate_inputs_leave_a_sound_weight(x, name):
+    weight = torch.randn(N, K)
+    weight[0] = 0
+    quantized = solver_for(x).quantize(weight, load_scheme(name), torch.bfloat16).dequantize()
+    assert (quantized - weight).norm() < 0.15 * weight.norm() and not quantized[0].any()
+
+
+def test_int8_activations_get_positive_scales():
+    weight = torch.randn(N, K)
+    weight[0] = 0
+    assert (quantize_weight(weight, load_scheme("w4a8-int8")).scales > 0).all()
+    assert (quantize_weight(weight, load_scheme("w4a16")).scales < 0).any()
+
+
+def test_static_ranges_cover_what_was_seen():
+    assert range_covering(-896, 3, load_scheme("fp8-tensor")) == (2, 0)
+    assert range_covering(-1, 254, load_scheme("w8a8-int8")) == (2, 0)
+    assert range_covering(-10, 500, load_scheme("w8a8-int8", symmetric_activations=False)) == (2, -123)
+    assert range_covering(0, 0, load_scheme("fp8-tensor")).scale > 0
