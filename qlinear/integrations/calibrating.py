@@ -1,6 +1,7 @@
 """Sends calibration tokens through a checkpoint with only one decoder block in memory."""
 
 import copy
+import ctypes
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -52,8 +53,16 @@ def calibrated_layers(
         batches = [
             Batch(exact, actual, *made[index]) for exact, actual, made in zip(starts, actuals, calls, strict=True)
         ]
-        yield from ((within + name, result) for name, result in calibrate_block(block, own, batches))
+        for name, result in calibrate_block(block, own, batches):
+            yield within + name, result
+            _return_free_memory()
         block.to("meta")
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the holes that scratch tensors leave, and the process would grow with every block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _capture(
