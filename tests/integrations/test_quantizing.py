@@ -180,7 +180,7 @@ def full_disk():
     ("accident", "outcome"),
     [
         (full_disk, "No space left"),
-        (lambda: signal.raise_signal(signal.SIGINT), "130"),
+        (lambda: signal.default_int_handler(signal.SIGINT, None), "130"),
         (lambda: signal.raise_signal(signal.SIGTERM), "143"),
     ],
 )
