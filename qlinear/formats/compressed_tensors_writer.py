@@ -11,12 +11,10 @@ from torch import Tensor
 
 from qlinear.formats.compressed_tensors import PACKED
 from qlinear.formats.plain import BITS, BLOCK_COLUMNS, SMALLEST_GROUP, Activations, PlainLayer, per_row, regrouped
-from qlinear.formats.stored import UnfitError, Writer, integer_zeros
+from qlinear.formats.stored import UnfitError, Writer, integer_zeros, is_head
 from qlinear.formats.words import pack_words
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
-
-HEADS = ("lm_head", "embed_out")  # not of the class Linear in vLLM, so they are targeted by name
 
 
 class CompressedTensorsWriter(Writer):
@@ -64,7 +62,7 @@ class CompressedTensorsWriter(Writer):
 
         groups = [json.loads(text) | {"targets": both(names)} for text, names in self._targets.items()]
         if len(groups) == 1:
-            heads = [name for name in groups[0]["targets"] if name.rpartition(".")[2] in HEADS]
+            heads = filter(is_head, groups[0]["targets"])  # which are not of the class Linear in vLLM
             groups[0]["targets"] = ["Linear", *heads]
         formats = {group["format"] for group in groups}
         return {

@@ -11,7 +11,17 @@ from torch import Tensor
 from qlinear.formats.files import FLOATS
 from qlinear.formats.plain import PlainLayer, per_row
 from qlinear.formats.settings import Patterns, Settings
-from qlinear.formats.stored import Reader, Recipe, Shape, StoredModule, UnfitError, Writer, count_of, integer_zeros
+from qlinear.formats.stored import (
+    Reader,
+    Recipe,
+    Shape,
+    StoredModule,
+    UnfitError,
+    Writer,
+    count_of,
+    integer_zeros,
+    is_head,
+)
 from qlinear.formats.words import pack_words, unpack_words, word_count
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
@@ -173,7 +183,7 @@ class GptqWriter(Writer):
         return usual._asdict() | {
             "quant_method": "gptq",
             "checkpoint_format": "gptq" if self._v1 else "gptq_v2",
-            "lm_head": any(name.rpartition(".")[2] in ("lm_head", "embed_out") for name in self._groupings),
+            "lm_head": any(map(is_head, self._groupings)),
             "dynamic": rules,
         }
 

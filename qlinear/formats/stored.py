@@ -31,6 +31,10 @@ def count_of(length: int, size: int) -> int:
     return 1 if size == ALL else -(-length // size)
 
 
+def is_head(name: str) -> bool:
+    return name.rpartition(".")[2] in ("lm_head", "embed_out")
+
+
 @dataclass
 class StoredModule:
     """The tensors under one prefix, which should make an [n, k] weight. They are named by their suffixes."""

@@ -9,7 +9,7 @@ from transformers.utils.logging import tqdm
 
 from qlinear.formats.settings import CheckpointError
 from qlinear.formats.source import LayerSource
-from qlinear.integrations.matching import Match, split_experts, tied_weights
+from qlinear.integrations.matching import Match, split_experts, tied_names
 from qlinear.integrations.placeholder import Placeholder
 from qlinear.kernels.layout import PackedWeight, pack
 from qlinear.layer import QuantLinear
@@ -80,8 +80,7 @@ class FromFloats(Filling):
         self._shapes: dict[str, torch.Size] = {}
         self._failure: Exception | None = None
         skipped: dict[str, str] = {}
-        ties = {name for tie in tied_weights(model).items() for name in tie}
-        for names in find_targets(model, skip, skipped, ties):
+        for names in find_targets(model, skip, skipped, tied_names(model)):
             self._await(names)
         for name, reason in skipped.items():
             if reason not in (NAMED, TIED, EMBEDDING):

@@ -106,6 +106,11 @@ def tied_weights(model: Any) -> dict[str, str]:
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
+def tied_names(model: Any) -> set[str]:
+    """The weights on either side of a tie."""
+    return {name for tie in tied_weights(model).items() for name in tie}
+
+
 def split_experts(model: Any, name: str) -> None:
     """Gives each expert of an empty model its own linear layers."""
     module = model.get_submodule(name)

@@ -8,7 +8,7 @@ from qlinear.formats.plain import SMALLEST_GROUP
 from qlinear.formats.serving import vllm_obstacles
 from qlinear.integrations.calibrating import decoder_blocks
 from qlinear.integrations.float_source import FloatSource
-from qlinear.integrations.matching import tied_weights
+from qlinear.integrations.matching import tied_names
 from qlinear.integrations.saving import float_layers
 from qlinear.integrations.survey import Survey
 from qlinear.notices import Notices
@@ -32,7 +32,7 @@ def make_plan(survey: Survey, source: FloatSource, recipe: Recipe, calibrated: b
     recipe.check_patterns({spelling for names in spellings.values() for spelling in names})
 
     skipped: dict[str, str] = {}
-    for name, *_ in find_targets(model, [], skipped, {name for tie in tied_weights(model).items() for name in tie}):
+    for name, *_ in find_targets(model, [], skipped, tied_names(model)):
         module, rule = model.get_submodule(name), recipe.rule_for(spellings[name])
         outside = not name.startswith(f"{blocks}.") if blocks else module is model.get_output_embeddings()
         if recipe.skips(spellings[name]):
