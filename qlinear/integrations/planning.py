@@ -1,4 +1,4 @@
-"""Decides, from a float checkpoint's headers and a recipe, what each layer becomes."""
+"""Decides, from a float checkpoint's headers and the rules, what each layer becomes."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ from qlinear.notices import Notices
 from qlinear.quantize.blocks import Target
 from qlinear.quantize.linears import linear_base, weight_shape
 from qlinear.quantize.model import NAMED, find_targets
-from qlinear.quantize.recipe import Recipe
+from qlinear.quantize.rules import Rules
 from qlinear.quantize.summary import LayerSummary, Summary
 from qlinear.scheme import ALL, Scheme
 
@@ -23,19 +23,19 @@ ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and an error there c
 ASK = "unless a [[layers]] rule names it"
 
 
-def make_plan(survey: Survey, source: FloatSource, recipe: Recipe, calibrated: bool) -> Summary:
+def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: bool) -> Summary:
     _, model, match = survey
     plan, blocks = Summary(notices=match.notices), decoder_blocks(model)
     spellings = {name: [name] for name, _ in model.named_modules()}
     for name, place in source.places.items():
         spellings[name.rpartition(".")[0]] += [] if place.part is not None else [place.stored.rpartition(".")[0]]
-    recipe.check_patterns({spelling for names in spellings.values() for spelling in names})
+    rules.check_patterns({spelling for names in spellings.values() for spelling in names})
 
     skipped: dict[str, str] = {}
     for name, *_ in find_targets(model, [], skipped, tied_names(model)):
-        module, rule = model.get_submodule(name), recipe.rule_for(spellings[name])
+        module, rule = model.get_submodule(name), rules.rule_for(spellings[name])
         outside = not name.startswith(f"{blocks}.") if blocks else module is model.get_output_embeddings()
-        if recipe.skips(spellings[name]):
+        if rules.skips(spellings[name]):
             skipped[name] = NAMED
         elif not linear_base(module) or f"{name}.weight" not in source.places:
             skipped[name] = "as transformers assembles it from other tensors"
@@ -44,7 +44,7 @@ def make_plan(survey: Survey, source: FloatSource, recipe: Recipe, calibrated: b
         elif rule is None and name.rpartition(".")[2] in ROUTERS:
             skipped[name] = f"as a router, {ASK}"
         else:
-            choice, (n, k) = rule or recipe.default, weight_shape(module)
+            choice, (n, k) = rule or rules.default, weight_shape(module)
             if choice.static and not calibrated:
                 raise ValueError("static_activations needs calibration text")
             entry = match.files.entries[source.places[f"{name}.weight"].stored]

@@ -24,7 +24,7 @@ from qlinear.integrations.survey import Survey, survey
 from qlinear.quantize.blocks import Result, round_layer
 from qlinear.quantize.corpus import Calibration, calibration_windows
 from qlinear.quantize.linears import is_conv1d
-from qlinear.quantize.recipe import load_recipe
+from qlinear.quantize.rules import load_rules
 from qlinear.quantize.summary import Summary
 
 
@@ -60,14 +60,14 @@ def quantize_checkpoint(
     """
     if samples < 1 or seq_len < 2:
         raise ValueError(f"samples must be at least 1 and seq_len at least 2, not {samples} and {seq_len}")
-    recipe, target = load_recipe(config, group_size, [skip] if isinstance(skip, str) else skip), Path(out)
+    rules, target = load_rules(config, group_size, [skip] if isinstance(skip, str) else skip), Path(out)
     check_target(target, overwrite, Path(model))
     found = survey(os.fspath(model), revision, trust_remote_code)
     if found.checkpoint.reader is not None:
         raise ValueError(f"{model} is quantized already ({found.checkpoint.reader.name}); start from the float model")
     found.match.raise_first_problem()
     source = FloatSource(found)
-    plan = make_plan(found, source, recipe, calibration is not None)
+    plan = make_plan(found, source, rules, calibration is not None)
     windows = None if calibration is None else _windows(found, plan, calibration, samples, seq_len, trust_remote_code)
     if dry_run:
         return plan

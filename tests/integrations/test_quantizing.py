@@ -20,7 +20,7 @@ from checkpoints import (
     quantized_layers,
 )
 from qlinear.cli import main
-from qlinear.quantize.recipe import load_recipe
+from qlinear.quantize.rules import load_rules
 from qlinear.scheme import presets
 
 TEXT = [" ".join(f"t{token}" for token in torch.randint(3, 96, (1024,), generator=torch.Generator().manual_seed(0)))]
@@ -126,7 +126,7 @@ symmetric = false
 
 @pytest.mark.parametrize("name", presets())
 def test_a_copy_of_a_preset_is_a_config_file(name):
-    assert load_recipe(Path(__file__).parents[2] / "quant_configs" / f"{name}.toml") == load_recipe(name)
+    assert load_rules(Path(__file__).parents[2] / "quant_configs" / f"{name}.toml") == load_rules(name)
 
 
 @pytest.mark.parametrize(

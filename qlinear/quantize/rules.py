@@ -24,19 +24,19 @@ class Choice(NamedTuple):
 
 
 @dataclass
-class Recipe:
+class Rules:
     default: Choice
-    rules: list[tuple[str, Choice]]  # the first pattern that matches wins
+    layers: list[tuple[str, Choice]]  # the first pattern that matches wins
     skip: list[str]
 
     def skips(self, names: Collection[str]) -> bool:
         return any(name_matches(name, pattern) for pattern in self.skip for name in names)
 
     def rule_for(self, names: Collection[str]) -> Choice | None:
-        return next((one for pattern, one in self.rules if any(name_matches(name, pattern) for name in names)), None)
+        return next((one for pattern, one in self.layers if any(name_matches(name, pattern) for name in names)), None)
 
     def check_patterns(self, modules: Collection[str]) -> None:
-        for pattern in (*self.skip, *(pattern for pattern, _ in self.rules)):
+        for pattern in (*self.skip, *(pattern for pattern, _ in self.layers)):
             if not any(name_matches(name, pattern) for name in modules):
                 dots = pattern.count(".")
                 runs = {".".join(name.split(".")[-dots - 1 :]) for name in modules}
@@ -46,11 +46,11 @@ class Recipe:
                 )
 
 
-def load_recipe(config: str | os.PathLike[str], group_size: int | None = None, skip: Iterable[str] = ()) -> Recipe:
+def load_rules(config: str | os.PathLike[str], group_size: int | None = None, skip: Iterable[str] = ()) -> Rules:
     """`group_size` replaces that of the file's own scheme, and `skip` adds to its list."""
     overrides = {} if group_size is None else {"group_size": group_size}
     if isinstance(config, str) and config in presets():
-        return Recipe(Choice(load_scheme(config, **overrides)), [], list(skip))
+        return Rules(Choice(load_scheme(config, **overrides)), [], list(skip))
     if not (path := Path(config)).is_file():
         raise ValueError(
             f"{str(config)!r} is neither a file nor a preset{_suggestion(str(config), presets())} The presets are "
@@ -65,7 +65,7 @@ def load_recipe(config: str | os.PathLike[str], group_size: int | None = None, s
         raise ValueError(f"{path}: {error}{form}") from None
 
 
-def _parse(values: Any, overrides: dict[str, Any], skip: list[str]) -> Recipe:
+def _parse(values: Any, overrides: dict[str, Any], skip: list[str]) -> Rules:
     _check_keys(values, (*CHOICE_KEYS, *PRESET_KEYS, "skip", "layers"))
     if any(key in values for key in PRESET_KEYS):
         values = values | {"scheme": _preset_with(values)}
@@ -79,7 +79,7 @@ def _parse(values: Any, overrides: dict[str, Any], skip: list[str]) -> Recipe:
         if not rule.get("match"):
             raise ValueError('each of the layers needs a pattern, such as match = "down_proj"')
         rules += [(pattern, _choice(rule, default)) for pattern in _patterns(rule, "match")]
-    return Recipe(default, rules, _patterns(values, "skip") + skip)
+    return Rules(default, rules, _patterns(values, "skip") + skip)
 
 
 def _preset_with(values: dict[str, Any]) -> str:
