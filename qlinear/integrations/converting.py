@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from qlinear.formats.registry import stored_tensors, write_in
 from qlinear.formats.shards import check_target, new_folder, write_shards
 from qlinear.formats.stored import Writer
 from qlinear.integrations.checkpoint import SIDE_CONFIGS, Checkpoint
+from qlinear.integrations.naming import stored_names
 from qlinear.integrations.saving import float_layers, note_other_loaders
 from qlinear.integrations.survey import Survey
 from qlinear.notices import Notices
@@ -36,17 +37,15 @@ def convert(
     if scheme is not None:
         match.require_weights_of(scheme)
 
-    def by_stored_name(names: Iterable[str]) -> dict[str, str]:
-        return {match.found.get(f"{name}.weight", f"{name}.weight").rpartition(".")[0]: name for name in names}
-
-    floats = by_stored_name(float_layers(model, match.layers))
-    aliases = floats | by_stored_name(match.layers)
+    names = stored_names(model, [*float_layers(model, match.layers), *match.layers], match.found)
+    aliases = {stored: name for name, stored in names.items()}
+    floats = [stored for stored, name in aliases.items() if name not in match.layers]
 
     def write(writer: Writer | None) -> int:
         notices = Notices(match.notices)
         with new_folder(target, overwrite) as folder:
             size = write_shards(folder, _tensors(source, writer, scheme, device, notices))
-            settings = packed_settings() if writer is None else writer.settings(list(floats), aliases)
+            settings = packed_settings() if writer is None else writer.settings(floats, aliases)
             describe_folder(source, folder, settings, writer, notices)
         notices.warn()
         return size

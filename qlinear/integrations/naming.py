@@ -1,6 +1,7 @@
 """Translates between a tensor's name in a checkpoint and its name in a transformers model, which often differ."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -64,6 +65,12 @@ class SaveNames:
             module = _with_projection(expert, self._projections[expert["projection"]])
         name: str = rename_source_key(f"{module}.weight", self._reversed, [], reverse=True)[0]
         return name.removesuffix(".weight")
+
+
+def stored_names(model: Any, modules: Iterable[str], in_files: Mapping[str, str]) -> dict[str, str]:
+    """Each module keeps the name that it has in the files, if `in_files` has its weight, or else gets the usual one."""
+    usual = SaveNames(model)
+    return {name: in_files.get(f"{name}.weight", "").rpartition(".")[0] or usual.stored(name) for name in modules}
 
 
 def _spellings(stored: str) -> list[str]:

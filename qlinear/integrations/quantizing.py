@@ -17,7 +17,7 @@ from qlinear.integrations.blueprint import load_tokenizer
 from qlinear.integrations.calibrating import calibrated_layers
 from qlinear.integrations.converting import describe_folder
 from qlinear.integrations.float_source import FloatSource
-from qlinear.integrations.naming import SaveNames
+from qlinear.integrations.naming import stored_names
 from qlinear.integrations.planning import make_plan
 from qlinear.integrations.saving import float_layers
 from qlinear.integrations.survey import Survey, survey
@@ -73,7 +73,8 @@ def quantize_checkpoint(
         return plan
 
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    writer, names = CompressedTensorsWriter(), _stored_names(found, source)
+    whole = {name: place.stored for name, place in source.places.items() if place.part is None}
+    writer, names = CompressedTensorsWriter(), stored_names(found.model, float_layers(found.model, ()), whole)
     floats = {names[name]: name for name in float_layers(found.model, plan.layers)}
     with new_folder(target, overwrite) as folder:
         results = _results(found, source, plan, windows, device)
@@ -95,16 +96,6 @@ def _windows(found: Survey, plan: Summary, text: Calibration, samples: int, seq_
     if int(windows.max()) >= config.vocab_size:
         raise ValueError(f"the tokenizer gives token {int(windows.max())}, but the model has only {config.vocab_size}")
     return windows
-
-
-def _stored_names(found: Survey, source: FloatSource) -> dict[str, str]:
-    """Each module keeps the name that it has in the files, if it has one."""
-    usual = SaveNames(found.model)
-    places = {name: source.places.get(f"{name}.weight") for name in float_layers(found.model, ())}
-    return {
-        name: place.stored.rpartition(".")[0] if place and place.part is None else usual.stored(name)
-        for name, place in places.items()
-    }
 
 
 def _results(
