@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(presets())}, or a TOML or JSON file; default: %(default)s",
     )
     parser.add_argument("--group-size", type=int, help="default: the scheme's; -1 is per channel")
-    parser.add_argument("--skip", nargs="+", default=[], metavar="PATTERN", help="modules to leave float")
+    parser.add_argument(
+        "--skip", nargs="+", action="extend", default=[], metavar="PATTERN", help="modules to leave float"
+    )
     parser.add_argument(
         "--calibration",
         metavar="FILE_OR_DATASET",

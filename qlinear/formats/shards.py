@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -23,13 +24,24 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def check_target(target: Path, overwrite: bool = False, source: Path | None = None) -> None:
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+    if not target.exists():
         return
+    if not target.is_dir() or any(target.iterdir()):
+        _check_replaceable(target, overwrite, source)
+    # The new folder takes the old one's place by renaming, and that is the very last step.
+    if os.path.ismount(target.resolve()):
+        raise FileExistsError(f"{target} is a mount point, which cannot be replaced; name a new folder inside it")
+    if Path.cwd().is_relative_to(target.resolve()):
+        raise FileExistsError(f"{target} is or holds the current folder, which would vanish; run this from outside it")
+
+
+def _check_replaceable(target: Path, overwrite: bool, source: Path | None) -> None:
     if source is not None and source.resolve().is_relative_to(target.resolve()):
         raise FileExistsError(f"{target} is or holds the input; choose another folder")
     if not overwrite:
         raise FileExistsError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")
-    if not (target / "config.json").is_file() or b"quantization_config" not in (target / "config.json").read_bytes():
+    config = target / "config.json"
+    if not config.is_file() or not re.search(rb'"quantization_config"\s*:\s*\{\s*"', config.read_bytes()):
         raise FileExistsError(f"{target} is not a quantized checkpoint, so it is not overwritten")
 
 
@@ -93,7 +105,8 @@ class _Shard:
 
     def add(self, name: str, tensor: Tensor) -> None:
         self.entries[name] = (tensor.dtype, list(tensor.shape), self.size, tensor.nbytes)
-        self.size += self.spool.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        flat = tensor.contiguous().as_strided([tensor.numel()], [1])  # one element is contiguous with any stride
+        self.size += self.spool.write(flat.view(torch.uint8).numpy().data)
 
     def finish(self) -> None:
         names = sorted(self.entries, key=lambda name: -self.entries[name][0].itemsize)  # which aligns them all
@@ -117,12 +130,13 @@ class _Shard:
 
 @contextmanager
 def _terminating_gracefully() -> Iterator[None]:
-    """Lets `kill` clean up as Ctrl-C does, unless the program has a handler of its own."""
-    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    """Lets `kill` or a closed terminal clean up as Ctrl-C does, unless the program has a handler of its own."""
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    ours = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in ours:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         yield
     finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in ours:
+            signal.signal(number, signal.SIG_DFL)

@@ -22,7 +22,10 @@ from qlinear.integrations.survey import Survey
 from qlinear.notices import Notices
 from qlinear.scheme import Scheme
 
-WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf"),
+    *(".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel", ".nemo"),
+)
 
 
 def convert(
@@ -44,6 +47,7 @@ def convert(
     def write(writer: Writer | None) -> int:
         notices = Notices(match.notices)
         with new_folder(target, overwrite) as folder:
+            copy_companions(checkpoint, folder, notices)
             size = write_shards(folder, _tensors(source, writer, scheme, device, notices))
             settings = packed_settings() if writer is None else writer.settings(floats, aliases)
             describe_folder(source, folder, settings, writer, notices)
@@ -56,18 +60,17 @@ def convert(
 def describe_folder(
     source: Survey, folder: Path, settings: dict[str, Any], writer: Writer | None, notices: Notices
 ) -> None:
-    """Adds all but the weights."""
+    """Writes config.json."""
     config = source.checkpoint.config.values | {"quantization_config": settings}
     for part in filter(None, (config, config.get("text_config")) if source.match.untied else ()):
         part["tie_word_embeddings"] = False
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    _copy_companions(source.checkpoint, folder, notices)
     if writer is not None:
         note_other_loaders(source.model, writer)
         notices |= writer.notices
 
 
-def _copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> None:
+def copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> None:
     """The tokenizer, the chat templates, the generation config and the like."""
     home = Path(checkpoint.name)
     if not home.is_dir():

@@ -15,7 +15,7 @@ from qlinear.formats.shards import check_target, new_folder, write_shards
 from qlinear.formats.stored import Writer
 from qlinear.integrations.blueprint import load_tokenizer
 from qlinear.integrations.calibrating import calibrated_layers
-from qlinear.integrations.converting import describe_folder
+from qlinear.integrations.converting import copy_companions, describe_folder
 from qlinear.integrations.float_source import FloatSource
 from qlinear.integrations.naming import stored_names
 from qlinear.integrations.planning import make_plan
@@ -60,8 +60,8 @@ def quantize_checkpoint(
     """
     if samples < 1 or seq_len < 2:
         raise ValueError(f"samples must be at least 1 and seq_len at least 2, not {samples} and {seq_len}")
-    rules, target = load_rules(config, group_size, [skip] if isinstance(skip, str) else skip), Path(out)
-    check_target(target, overwrite, Path(model))
+    rules, target = load_rules(config, group_size, [skip] if isinstance(skip, str) else skip), Path(out).expanduser()
+    check_target(target, overwrite, Path(model).expanduser())
     found = survey(os.fspath(model), revision, trust_remote_code)
     if found.checkpoint.reader is not None:
         raise ValueError(f"{model} is quantized already ({found.checkpoint.reader.name}); start from the float model")
@@ -77,6 +77,7 @@ def quantize_checkpoint(
     writer, names = CompressedTensorsWriter(), stored_names(found.model, float_layers(found.model, ()), whole)
     floats = {names[name]: name for name in float_layers(found.model, plan.layers)}
     with new_folder(target, overwrite) as folder:
+        copy_companions(found.checkpoint, folder, plan.notices)  # first, so that a failure here costs no work
         results = _results(found, source, plan, windows, device)
         plan.bytes_after = write_shards(folder, _tensors(found, source, plan, names, writer, results))
         settings = writer.settings(list(floats), floats | {names[name]: name for name in plan.layers})

@@ -162,5 +162,5 @@ def _run(block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
 
 
 def _weight_error(weight: Tensor, quantized: Tensor) -> float:
-    size = float(torch.linalg.vector_norm(weight, dtype=torch.float32))
+    size = float(torch.linalg.vector_norm(weight, dtype=torch.promote_types(weight.dtype, torch.float32)))
     return float(torch.dist(quantized, weight)) / size if size else 0.0

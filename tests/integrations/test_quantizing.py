@@ -1,7 +1,9 @@
 import errno
 import os
+import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +30,8 @@ CALIBRATED = {"calibration": TEXT, "samples": 64, "seq_len": 16}
 
 
 def source(path, kind="llama", **changes):
-    model = float_model(kind, **changes)
+    with mock.patch.dict(CONFIGS, qwen2_moe=CONFIGS["qwen3_moe"] | {"shared_expert_intermediate_size": 64}):
+        model = float_model(kind, **changes)
     model.save_pretrained(path / "in")
     add_tokenizer(path / "in", "{{ messages }}")
     return model
@@ -182,6 +185,11 @@ def full_disk():
         (full_disk, "No space left"),
         (lambda: signal.default_int_handler(signal.SIGINT, None), "130"),
         (lambda: signal.raise_signal(signal.SIGTERM), "143"),
+        pytest.param(
+            lambda: signal.raise_signal(signal.SIGHUP),
+            "129",
+            marks=pytest.mark.skipif(signal.getsignal(signal.SIGHUP) != signal.SIG_DFL, reason="under nohup"),
+        ),
     ],
 )
 def test_an_accident_harms_neither_the_input_nor_an_earlier_output(tmp_path, monkeypatch, accident, outcome):
@@ -208,3 +216,51 @@ def test_a_nan_weight_is_refused_by_name(tmp_path, keywords):
     with pytest.raises(ValueError, match=r"model.safetensors: model.layers.1.mlp.up_proj.weight holds NaN"):
         quantize(tmp_path, **keywords)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_folder_that_cannot_be_replaced_is_refused_before_the_work(tmp_path, monkeypatch):
+    source(tmp_path)
+    (tmp_path / "out").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "ismount", lambda path: path == tmp_path / "out")
+        assert "mount point" in failure("quantize", tmp_path / "in", tmp_path / "out", "--dry-run")
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path / "out")
+        assert "current folder" in failure("quantize", tmp_path / "in", ".")
+    (tmp_path / "out" / "config.json").write_text('{"quantization_config": null}')
+    assert "not a quantized checkpoint" in failure("quantize", tmp_path / "in", tmp_path / "out", "--overwrite")
+
+
+def test_companions_are_copied_before_the_work_and_other_weights_are_not(tmp_path, monkeypatch):
+    source(tmp_path)
+    for name in ("rust_model.ot", "64.tflite", "tokenizer.model"):
+        (tmp_path / "in" / name).touch()
+    quantize(tmp_path)
+    assert set(os.listdir(tmp_path / "in")) - set(os.listdir(tmp_path / "out")) == {"rust_model.ot", "64.tflite"}
+    monkeypatch.setattr(shutil, "copyfile", lambda *_: full_disk())
+    monkeypatch.setattr("qlinear.integrations.quantizing.round_layer", lambda *_: pytest.fail("the work has begun"))
+    assert "No space left" in failure("quantize", tmp_path / "in", tmp_path / "again")
+
+
+def test_skip_may_be_given_twice(tmp_path):
+    source(tmp_path)
+    main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), "--skip", "layers.0", "--skip", "self_attn"])
+    expected = {f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")}
+    assert quantized_layers(qlinear.from_pretrained(tmp_path / "out")).keys() == expected
+
+
+def test_a_float64_checkpoint(tmp_path):
+    float_model().double().save_pretrained(tmp_path / "in")
+    summary, model = quantize(tmp_path)
+    weight = Folder(tmp_path / "in").tensors[f"{FIRST}.weight"]
+    assert summary.layers[FIRST].weight_error == pytest.approx(
+        distance(model.get_submodule(FIRST).dequantize(), weight)
+    )
+
+
+def test_a_layer_with_a_single_scale(tmp_path):
+    expected = source(tmp_path, "qwen2_moe")
+    qlinear.quantize_model(expected, "w4a16")
+    name, text = "model.layers.0.mlp.shared_expert_gate", 'scheme = "w4a16"\n[[layers]]\nmatch = "shared_expert_gate"'
+    _, model = quantize(tmp_path, config_file(tmp_path, text))
+    assert torch.equal(model.get_submodule(name).dequantize(), expected.get_submodule(name).dequantize())
