@@ -1,6 +1,5 @@
 """lm-eval's stock tasks, with their prompts and metrics, on local copies of their data."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,14 @@ import datasets
 import lm_eval.tasks
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from qlinear.textfiles import json_lines, open_text
+
 TASKS = {  # name: (the stock definition, the files of each split)
     "gsm8k": ("gsm8k/gsm8k.yaml", {"test": "gsm8k*/test*.jsonl", "train": "gsm8k*/train*.jsonl"}),
     "lambada_openai": ("lambada/lambada_openai.yaml", {"test": "lambada*/*test*.jsonl"}),
     "wikitext": ("wikitext/wikitext.yaml", {"test": "wikitext*/wiki.test.raw"}),
 }
+FIELDS = {"gsm8k": ("question", "answer"), "lambada_openai": ("text",), "wikitext": ("page",)}
 TITLE = re.compile(r"\n(?= *= [^=\n].* = *$)", re.MULTILINE)  # of an article; those of sections have more signs
 
 
@@ -21,7 +23,8 @@ def local_task(name: Any, folder: Path) -> dict[str, Any]:
     if not isinstance(name, str) or name not in TASKS:
         raise ValueError(f"--data-dir serves {', '.join(TASKS)}, not {name}; run that one without it")
     definition, patterns = TASKS[name]
-    splits = {split: datasets.Dataset.from_list(_rows(data_file(folder, one))) for split, one in patterns.items()}
+    files = {split: data_file(folder, pattern) for split, pattern in patterns.items()}
+    splits = {split: datasets.Dataset.from_list(_rows(path, FIELDS[name])) for split, path in files.items()}
     config: dict[str, Any] = load_yaml(Path(lm_eval.tasks.__file__).parent / definition, resolve_func=True)
     absent = {key: None for key in ("training_split", "validation_split") if config.get(key) not in splits}
     return config | absent | {"custom_dataset": lambda **_: datasets.DatasetDict(splits)}
@@ -34,15 +37,21 @@ def data_file(folder: Path, pattern: str) -> Path:
     return found[0]
 
 
-def _rows(path: Path) -> list[dict[str, Any]]:
-    text = path.read_text(encoding="utf-8-sig")
-    if path.suffix == ".raw":
-        rows = [{"page": page} for page in TITLE.split(text) if page.strip()]
-    else:
-        try:
-            rows = [json.loads(line) for line in text.split("\n") if line.strip()]
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path} has a line that is not JSON: {error.doc[:80]}") from None
+def _rows(path: Path, fields: tuple[str, ...]) -> list[dict[str, str]]:
+    with open_text(path) as file:
+        if path.suffix == ".raw":
+            rows = [{"page": page} for page in TITLE.split(file.read()) if page.strip()]
+        else:
+            rows = [_row(record, fields, place) for place, record in json_lines(file, path)]
     if not rows:
         raise ValueError(f"{path} is empty")
     return rows
+
+
+def _row(record: Any, fields: tuple[str, ...], place: str) -> dict[str, str]:
+    """The harness would put the word "None" into the prompt for a missing field, and score that."""
+    for field in fields:
+        value = record.get(field) if isinstance(record, dict) else None
+        if not isinstance(value, str) or not value.strip():
+            raise ValueError(f'{place} needs text under "{field}"')
+    return {field: record[field] for field in fields}

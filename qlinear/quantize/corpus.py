@@ -1,6 +1,5 @@
 """Calibration text, from a file, a data set or strings, as windows of tokens."""
 
-import codecs
 import json
 import os
 import re
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qlinear.notices import Notices
+from qlinear.textfiles import json_lines, open_text
 
 Calibration = str | os.PathLike[str] | Iterable[str | dict[str, Any] | list[dict[str, Any]]]
 
@@ -22,14 +22,18 @@ TEXT_FIELDS = (
     ("content",),
     ("page",),
     ("prompt", "completion"),
+    ("prompt", "response"),
     ("question", "answer"),
     ("instruction", "input", "output"),
     ("instruction", "output"),
+    ("instruction", "context", "response"),
+    ("instruction", "response"),
     ("prompt",),
 )
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT files name them
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_START = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 
 
 def calibration_windows(source: Calibration, tokenizer: Any, count: int, length: int, notices: Notices) -> Tensor:
@@ -37,12 +41,12 @@ def calibration_windows(source: Calibration, tokenizer: Any, count: int, length:
     bos = tokenizer.bos_token_id
     start = [bos] if bos is not None and tokenizer("a").input_ids[:1] == [bos] else []  # if the model expects it
     step, tokens = length - len(start), list[int]()
-    for text in _texts(source, tokenizer):
+    name = str(source) if isinstance(source, str | os.PathLike) else "the given text"
+    for text in _texts(source, tokenizer, name, notices):
         encoded = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         tokens += encoded[1:] if not tokens and start == encoded[:1] else encoded
         if len(tokens) >= count * step:
             break
-    name = str(source) if isinstance(source, str | os.PathLike) else "the given text"
     if len(tokens) < min(LEAST_TOKENS, step):
         raise ValueError(f"{name} has {len(tokens)} tokens, too few to calibrate on; {count * length} were asked for")
     step = min(step, len(tokens))
@@ -53,53 +57,47 @@ def calibration_windows(source: Calibration, tokenizer: Any, count: int, length:
     return torch.tensor(windows)
 
 
-def _texts(source: Calibration, tokenizer: Any) -> Iterator[str]:
+def _texts(source: Calibration, tokenizer: Any, name: str, notices: Notices) -> Iterator[str]:
+    def texts_of(records: Iterable[tuple[str, Any]]) -> Iterator[str]:
+        for place, record in records:
+            content = _content(record, place)
+            if isinstance(content, list) and not tokenizer.chat_template:
+                notices["the model has no chat template, so the messages are joined as plain text"] = [name]
+            yield _as_text(content, tokenizer, place)
+
     if not isinstance(source, str | os.PathLike):
-        records: Iterable[tuple[str, Any]] = ((f"calibration[{index}]", one) for index, one in enumerate(source))
-    elif not (path := Path(source)).is_file():
-        records = _data_set(str(source))
+        yield from texts_of((f"calibration[{index}]", one) for index, one in enumerate(source))
+    elif not name:  # as from an unset shell variable; as a path, it would be the current folder
+        raise ValueError("the calibration file's name is empty")
+    elif not (path := Path(source).expanduser()).exists() or path.is_dir():
+        yield from texts_of(_data_set(os.path.expanduser(name)))
     else:
-        try:
-            with _open(path) as file:
-                if path.suffix.lower() in RECORD_SUFFIXES:
-                    yield from (_record_text(record, tokenizer, place) for place, record in _records(file, path))
-                else:
-                    yield from _chunks(file, path)
-        except UnicodeError as error:
-            raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
-        return
-    yield from (_record_text(record, tokenizer, place) for place, record in records)
+        with open_text(path) as file:
+            is_records = path.suffix.lower() in RECORD_SUFFIXES
+            yield from texts_of(_records(file, path)) if is_records else _chunks(file, path, notices)
 
 
-def _open(path: Path) -> TextIO:
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.open(encoding="utf-16" if wide else "utf-8-sig")
-
-
-def _chunks(file: TextIO, path: Path) -> Iterator[str]:
-    while chunk := file.read(CHUNK_CHARACTERS) + file.readline(CHUNK_CHARACTERS):
+def _chunks(file: TextIO, path: Path, notices: Notices) -> Iterator[str]:
+    for index, chunk in enumerate(iter(lambda: file.read(CHUNK_CHARACTERS) + file.readline(CHUNK_CHARACTERS), "")):
         if "\0" in chunk:
             raise ValueError(f"{path} is not text. Calibration files are text, JSONL or JSON")
+        if index == 0 and (JSON_START.match(chunk) or path.suffix.lower() in (".csv", ".tsv")):
+            notices.add("read as plain text, markup and all; records need a .jsonl or .json file", str(path))
         yield chunk
 
 
 def _records(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    if path.suffix.lower() == ".json":
-        try:
-            whole = json.load(file)
-        except json.JSONDecodeError:  # JSONL often goes by that name too
-            file.seek(0)
-        else:
-            records = whole if isinstance(whole, list) else [whole]
-            yield from ((f"{path}, entry {index}", record) for index, record in enumerate(records, 1))
-            return
-    for number, line in enumerate(file, 1):
-        if line := line.lstrip("\ufeff").strip():  # files that were joined carry marks in the middle
-            try:
-                yield f"{path}, line {number}", json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{path}, line {number}: not valid JSON: {error.msg}") from None
+    if path.suffix.lower() != ".json":
+        return json_lines(file, path)
+    text = file.read()
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data" and text.strip():
+            raise ValueError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        return json_lines(text.split("\n"), path)  # JSONL often goes by that name too
+    records = whole if isinstance(whole, list) else [whole]
+    return ((f"{path}, entry {index}", record) for index, record in enumerate(records, 1))
 
 
 def _data_set(specification: str) -> Iterator[tuple[str, Any]]:
@@ -118,30 +116,48 @@ def _data_set(specification: str) -> Iterator[tuple[str, Any]]:
     return ((f"{specification}, row {index}", row) for index, row in enumerate(rows))
 
 
-def _record_text(record: Any, tokenizer: Any, place: str) -> str:
+def _content(record: Any, place: str) -> str | list[dict[str, Any]]:
+    """A record's text, or its messages."""
     if isinstance(record, dict):
         chat = next((record[key] for key in CHAT_FIELDS if isinstance(record.get(key), list)), None)
         keys = next((keys for keys in TEXT_FIELDS if all(isinstance(record.get(key), str) for key in keys)), None)
         if chat is None and keys is None:
+            for key, value in record.items():
+                if key in CHAT_FIELDS or (any(key in one for one in TEXT_FIELDS) and not isinstance(value, str)):
+                    wanted = "a list of messages" if key in CHAT_FIELDS else "a string"
+                    raise ValueError(f'{place}: "{key}" must be {wanted}, not {value!r:.40}')
             raise ValueError(f'{place} has neither "text" nor "messages"; its keys are {", ".join(record) or "none"}')
         record = chat if chat is not None else "\n".join(record[key] for key in keys or ())
     if isinstance(record, list):
-        messages = [_message(message, place) for message in record]
-        if messages and tokenizer.chat_template:
-            try:
-                return str(tokenizer.apply_chat_template(messages, tokenize=False))
-            except Exception as error:  # templates raise what they like
-                raise ValueError(f"{place}: the model's chat template refuses these messages: {error}") from error
-        record = "\n".join(message["content"] for message in messages)
+        return [_message(message, place) for message in record]
     if not isinstance(record, str):
         raise ValueError(f"{place} is neither text, an object nor a list of messages")
-    return record.rstrip("\n") + "\n\n" if record.strip() else ""
+    return record
+
+
+def _as_text(content: str | list[dict[str, Any]], tokenizer: Any, place: str) -> str:
+    if isinstance(content, list) and content and tokenizer.chat_template:
+        try:
+            text = str(tokenizer.apply_chat_template(content, tokenize=False))
+        except Exception as error:  # templates raise what they like
+            raise ValueError(f"{place}: the model's chat template refuses these messages: {error}") from error
+    else:
+        text = content if isinstance(content, str) else "\n".join(message["content"] for message in content)
+        text = text.rstrip("\n") + "\n\n" if text.strip() else ""
+    if half := re.search("[\ud800-\udfff]", text):  # JSON can spell one, and tokenizers crash on it
+        raise ValueError(f"{place} has {half[0]!r}, which is half of a character; remove it")
+    return text
 
 
 def _message(message: Any, place: str) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(role := message.get("role", message.get("from")), str):
+    if (
+        not isinstance(message, dict)
+        or not isinstance(role := message.get("role", message.get("from")), str)
+        or not message.keys() & {"content", "value", "tool_calls", "function_call"}
+    ):
         raise ValueError(f'{place}: each message needs a "role" and a "content"')
-    content = message.get("content", message.get("value")) or ""
+    content = message.get("content", message.get("value"))
     if isinstance(content, list):  # parts, of which we use the text
-        content = "".join(str(part.get("text", "")) if isinstance(part, dict) else str(part) for part in content)
-    return message | {"role": ROLES.get(role, role), "content": str(content)}
+        content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
+    role = role.strip().lower()  # many templates drop a message whose role they do not know
+    return message | {"role": ROLES.get(role, role), "content": "" if content is None else str(content)}

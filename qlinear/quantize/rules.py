@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from qlinear.quantize.model import name_matches
 from qlinear.scheme import OPTIONS, Scheme, load_scheme, presets, tomllib
+from qlinear.textfiles import open_text
 
 PRESET_KEYS = ("weights", "activations", "activation_scope")  # so that a copy of a preset's file works too
 CHOICE_KEYS = ("scheme", "static_activations", *OPTIONS)
@@ -51,18 +53,27 @@ def load_rules(config: str | os.PathLike[str], group_size: int | None = None, sk
     overrides = {} if group_size is None else {"group_size": group_size}
     if isinstance(config, str) and config in presets():
         return Rules(Choice(load_scheme(config, **overrides)), [], list(skip))
-    if not (path := Path(config)).is_file():
+    if not (path := Path(config).expanduser()).exists() or path.is_dir():
         raise ValueError(
             f"{str(config)!r} is neither a file nor a preset{_suggestion(str(config), presets())} The presets are "
             + ", ".join(presets())
         )
+    with open_text(path) as file:
+        text = file.read()
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        values = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+        values = json.loads(text, object_pairs_hook=_unique) if path.suffix.lower() == ".json" else tomllib.loads(text)
         return _parse(values, overrides, list(skip))
     except (TypeError, ValueError) as error:
         form = " (a config file is TOML, or JSON if its name ends in .json)" * ("Decode" in type(error).__name__)
         raise ValueError(f"{path}: {error}{form}") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep only the last of a repeated key."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given {count} times")
+    return dict(pairs)
 
 
 def _parse(values: Any, overrides: dict[str, Any], skip: list[str]) -> Rules:

@@ -137,3 +137,22 @@ def test_divergence_of_known_distributions():
     found = divergence([p, p.expand(3, 3)], [q, p.expand(3, 3)])
     assert found.kl == pytest.approx((0.75 * math.log(3) - 0.25 * math.log(2)) / 4)
     assert (found.agreement, found.tokens) == (0.75, 4)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b'{"text": "t1 t2"}\n\n{"body": "t1 t2"}', 'test.jsonl, line 3 needs text under "text"'),
+        (b'{"text": null}', 'line 1 needs text under "text"'),
+        (b'"t1 t2"', 'line 1 needs text under "text"'),
+        (b'{"text": "t1 t2"}\n{"text"', "line 2: not valid JSON"),
+        (b'{"text": "caf\xe9"}', "test.jsonl is not UTF-8"),
+    ],
+)
+def test_bad_data_files(tmp_path, data, message):
+    from qlinear.evaluate.local_tasks import local_task
+
+    (tmp_path / "lambada").mkdir()
+    (tmp_path / "lambada" / "test.jsonl").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        local_task("lambada_openai", tmp_path)

@@ -264,3 +264,20 @@ def test_a_layer_with_a_single_scale(tmp_path):
     name, text = "model.layers.0.mlp.shared_expert_gate", 'scheme = "w4a16"\n[[layers]]\nmatch = "shared_expert_gate"'
     _, model = quantize(tmp_path, config_file(tmp_path, text))
     assert torch.equal(model.get_submodule(name).dequantize(), expected.get_submodule(name).dequantize())
+
+
+def test_config_files_as_people_save_them(tmp_path):
+    (tmp_path / "wide.toml").write_text('scheme = "w8a16"\n', encoding="utf-16", newline="\r\n")
+    assert load_rules(tmp_path / "wide.toml") == load_rules("w8a16")
+    with pytest.raises(ValueError, match="'skip' is given 2 times"):
+        load_rules(config_file(tmp_path, '{"scheme": "w4a16", "skip": "a", "skip": "b"}', "config.json"))
+
+
+def test_paths_may_start_at_home(tmp_path, monkeypatch):
+    source(tmp_path)
+    config_file(tmp_path, 'scheme = "w8a16"')
+    (tmp_path / "text.txt").write_text(TEXT[0])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path / "in")
+    qlinear.quantize_checkpoint("~/in", "~/out", "~/config.toml", **CALIBRATED | {"calibration": "~/text.txt"})
+    assert qlinear.from_pretrained(tmp_path / "out").get_submodule(FIRST).scheme.name == "w8a16"
