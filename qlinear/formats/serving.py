@@ -1,37 +1,65 @@
-"""Why vLLM 0.33 would not serve a compressed-tensors checkpoint, or not exactly, by its source."""
+"""Why vLLM would not serve a compressed-tensors checkpoint, or not exactly, by its source."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from qlinear.notices import Notices
 from qlinear.scheme import ALL, Scheme
 
 FUSED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "gate_up", "up_proj": "gate_up"}
+EXPERTS = re.compile(r".*\bexperts(?=\.\d+\.)")
 
 
-def vllm_obstacles(layers: Mapping[str, tuple[Scheme, int, int]], float_layers: list[str]) -> Notices:
-    """`layers` has each quantized layer's scheme, N and K."""
+class ServedLayer(NamedTuple):
+    scheme: Scheme
+    static: bool  # activation scales
+    n: int
+    k: int
+    is_conv1d: bool
+
+
+def vllm_obstacles(layers: Mapping[str, ServedLayer], float_layers: list[str]) -> Notices:
     found = Notices()
-    together: dict[tuple[str, str], dict[str, Scheme | None]] = defaultdict(dict)
+    fused: dict[tuple[str, str], list[str]] = defaultdict(list)
+    stacks: dict[str, list[str]] = defaultdict(list)
     for name in (*layers, *float_layers):
         parent, _, leaf = name.rpartition(".")
         if leaf in FUSED:
-            together[parent, FUSED[leaf]][name] = layers[name][0] if name in layers else None
-    for name, (scheme, n, k) in layers.items():
-        for obstacle in _obstacles(scheme, n, k):
+            fused[parent, FUSED[leaf]].append(name)
+        if stack := EXPERTS.match(name):
+            stacks[stack[0]].append(name)
+
+    def differ(names: list[str]) -> bool:
+        return len({(layers[name].scheme, layers[name].static) if name in layers else None for name in names}) > 1
+
+    for name, layer in layers.items():
+        for obstacle in _obstacles(layer):
             found.add(obstacle, name)
-    for parts in together.values():
-        schemes = set(parts.values())
-        if len(schemes) > 1:
-            found.add("it fuses q/k/v and gate/up, so the parts need one scheme", next(iter(parts)))
-        elif len(parts) > 1 and (common := schemes.pop()) and common.block_rows == ALL:
-            found.add("it rounds weights with one scale again where it fuses them", next(iter(parts)))
+    for parts in fused.values():
+        if differ(parts):
+            found.add("it fuses q/k/v and gate/up, so the parts need one scheme", parts[0])
+        elif len(parts) > 1 and parts[0] in layers and layers[parts[0]].scheme.block_rows == ALL:
+            found.add("it rounds weights with one scale again where it fuses them", parts[0])
+    for name, parts in stacks.items():
+        if differ(parts):
+            found.add("it stacks a block's experts, so all need one scheme and group size, static or not alike", name)
     return found
 
 
-def _obstacles(scheme: Scheme, n: int, k: int) -> Iterator[str]:
+def _obstacles(layer: ServedLayer) -> Iterator[str]:
+    scheme, static, n, k, is_conv1d = layer
     if scheme.activation_scope == "group" and k % 128:
         yield "its activation groups need K to be a multiple of 128"
+    if scheme.is_blockwise and scheme.group_size != ALL and (scheme.weights, scheme.block_rows) != ("e4m3", 128):
+        yield "its W8A8 needs weight scales per channel, per tensor, or in FP8 blocks of 128 x 128"
+    if static and (scheme.weights == "int4" or scheme.group_size != ALL):
+        yield "it takes static activation scales only with 8-bit weights that are scaled per channel or per tensor"
+    if scheme.is_blockwise and is_conv1d:
+        yield "it transposes GPT-2's FP8 and W8A8 weights as if they were float ones"
+    if scheme.name == "w4a8-int8" and not scheme.symmetric:
+        yield "its W4A8 INT8 takes no zero points"
     if scheme.name == "w4a8-fp8":
         if scheme.group_size != 128 or not scheme.symmetric or n % 128 or k % 128:
             yield "its W4A8 FP8 needs groups of 128, no zero points, and N and K that are multiples of 128"

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from qlinear.formats.files import DTYPES
 from qlinear.formats.plain import SMALLEST_GROUP
-from qlinear.formats.serving import vllm_obstacles
+from qlinear.formats.serving import ServedLayer, vllm_obstacles
 from qlinear.integrations.calibrating import decoder_blocks
 from qlinear.integrations.float_source import FloatSource
 from qlinear.integrations.matching import tied_names
@@ -13,14 +14,14 @@ from qlinear.integrations.saving import float_layers
 from qlinear.integrations.survey import Survey
 from qlinear.notices import Notices
 from qlinear.quantize.blocks import Target
-from qlinear.quantize.linears import linear_base, weight_shape
+from qlinear.quantize.linears import is_conv1d, linear_base, weight_shape
 from qlinear.quantize.model import NAMED, find_targets
 from qlinear.quantize.rules import Rules
 from qlinear.quantize.summary import LayerSummary, Summary
 from qlinear.scheme import ALL, Scheme
 
 ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and an error there changes which experts run
-ASK = "unless a [[layers]] rule names it"
+OUTSIDE, ROUTER = "as it is outside the decoder's blocks", "as a router"
 
 
 def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: bool) -> Summary:
@@ -32,19 +33,32 @@ def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: boo
     rules.check_patterns({spelling for names in spellings.values() for spelling in names})
 
     skipped: dict[str, str] = {}
-    for name, *_ in find_targets(model, [], skipped, tied_names(model)):
-        module, rule = model.get_submodule(name), rules.rule_for(spellings[name])
-        outside = not name.startswith(f"{blocks}.") if blocks else module is model.get_output_embeddings()
+    names = [name for name, *_ in find_targets(model, [], skipped, tied_names(model))]
+    matching, sensitive = {name: rules.matching(spellings[name]) for name in names}, {}
+    for name in names:
+        if not name.startswith(f"{blocks}.") if blocks else model.get_submodule(name) is model.get_output_embeddings():
+            sensitive[name] = OUTSIDE
+        elif name.rpartition(".")[2] in ROUTERS:
+            sensitive[name] = ROUTER
+    # "mlp" is not meant for the router within it, nor "self_attn" for the vision tower.
+    broad = {pattern for name in names if name not in sensitive for pattern in matching[name]}
+    used = set()
+    for name in names:
+        module, outside = model.get_submodule(name), sensitive.get(name) == OUTSIDE
+        pattern = next((one for one in matching[name] if name not in sensitive or one not in broad), None)
         if rules.skips(spellings[name]):
             skipped[name] = NAMED
         elif not linear_base(module) or f"{name}.weight" not in source.places:
             skipped[name] = "as transformers assembles it from other tensors"
-        elif rule is None and outside:
-            skipped[name] = f"as it is outside the decoder's blocks, {ASK}"
-        elif rule is None and name.rpartition(".")[2] in ROUTERS:
-            skipped[name] = f"as a router, {ASK}"
+        elif pattern is None and name in sensitive:
+            skipped[name] = f"{sensitive[name]}, unless a [[layers]] rule names it"
         else:
-            choice, (n, k) = rule or rules.default, weight_shape(module)
+            used.add(pattern)
+            choice, (n, k) = rules.choice_for(pattern), weight_shape(module)
+            if calibrated and outside:
+                plan.notices.add(
+                    "only the decoder's blocks are calibrated; these are rounded, with no static scale", name
+                )
             if choice.static and not calibrated:
                 raise ValueError("static_activations needs calibration text")
             entry = match.files.entries[source.places[f"{name}.weight"].stored]
@@ -55,15 +69,27 @@ def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: boo
         raise ValueError("no layer is left to quantize: " + "; ".join(sorted(set(skipped.values()))))
     for name, reason in skipped.items():
         plan.floats.add(reason, name)
+    for pattern, _ in rules.layers:
+        if pattern not in used:
+            plan.notices.add(
+                "these patterns change nothing, as their layers stay float or an earlier rule wins", pattern
+            )
 
-    shapes = {name: (layer.target.scheme, layer.n, layer.k) for name, layer in plan.layers.items()}
-    plan.vllm = vllm_obstacles(shapes, float_layers(model, plan.layers))
+    plan.vllm = serving_obstacles(model, plan)
     plan.bytes_before = sum(entry.nbytes for entry in match.files.entries.values())
     plan.bytes_after = sum(match.files.entries[stored].nbytes for stored in match.floats.values()) + sum(
         layer.target.scheme.stored_bytes(layer.n, layer.k) - layer.n * layer.k * layer.target.dtype.itemsize
         for layer in plan.layers.values()
     )
     return plan
+
+
+def serving_obstacles(model: Any, plan: Summary) -> Notices:
+    layers = {
+        name: ServedLayer(one.target.scheme, one.target.static, one.n, one.k, is_conv1d(model.get_submodule(name)))
+        for name, one in plan.layers.items()
+    }
+    return vllm_obstacles(layers, float_layers(model, plan.layers))
 
 
 def _in_whole_groups(scheme: Scheme, k: int, name: str, notices: Notices) -> Scheme:

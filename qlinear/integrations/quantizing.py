@@ -18,7 +18,7 @@ from qlinear.integrations.calibrating import calibrated_layers
 from qlinear.integrations.converting import copy_companions, describe_folder
 from qlinear.integrations.float_source import FloatSource
 from qlinear.integrations.naming import stored_names
-from qlinear.integrations.planning import make_plan
+from qlinear.integrations.planning import make_plan, serving_obstacles
 from qlinear.integrations.saving import float_layers
 from qlinear.integrations.survey import Survey, survey
 from qlinear.quantize.blocks import Result, round_layer
@@ -82,6 +82,7 @@ def quantize_checkpoint(
         plan.bytes_after = write_shards(folder, _tensors(found, source, plan, names, writer, results))
         settings = writer.settings(list(floats), floats | {names[name]: name for name in plan.layers})
         describe_folder(found, folder, settings, writer, plan.notices)
+    plan.vllm = serving_obstacles(found.model, plan)  # an expert may have been left without its static scale
     plan.written = str(target)
     return plan
 
@@ -115,6 +116,9 @@ def _results(
             weight_of(name)
         for name, result in calibrated_layers(found.model, source, dict(waiting), windows, device):
             del waiting[name]
+            if result.output_error is None:
+                plan.notices.add("no calibration token reached these, so they are rounded, with no static scale", name)
+                plan.layers[name].target = plan.layers[name].target._replace(static=False)
             yield name, result
     yield from ((name, round_layer(weight_of(name), target)) for name, target in waiting.items())
 
@@ -131,11 +135,6 @@ def _tensors(
         layer = plan.layers[name]
         layer.weight_error, layer.output_error = result.weight_error, result.output_error
         yield from stored_tensors(writer, names[name], PackedLayer(result.packed, layer.target.scheme)).items()
-    if any(layer.output_error is not None for layer in plan.layers.values()):
-        for name, layer in plan.layers.items():
-            if layer.output_error is None:
-                plan.notices.add("no calibration token reached these, so they are rounded, with no static scale", name)
-                layer.target = layer.target._replace(static=False)
 
     # A stack of experts that is quantized in part leaves the rest of its slices as single tensors.
     weights = {f"{name}.weight" for name in plan.layers}

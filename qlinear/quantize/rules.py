@@ -34,8 +34,12 @@ class Rules:
     def skips(self, names: Collection[str]) -> bool:
         return any(name_matches(name, pattern) for pattern in self.skip for name in names)
 
-    def rule_for(self, names: Collection[str]) -> Choice | None:
-        return next((one for pattern, one in self.layers if any(name_matches(name, pattern) for name in names)), None)
+    def matching(self, names: Collection[str]) -> list[str]:
+        """The patterns of the rules that match, in order."""
+        return [pattern for pattern, _ in self.layers if any(name_matches(name, pattern) for name in names)]
+
+    def choice_for(self, pattern: str | None) -> Choice:
+        return next((choice for one, choice in self.layers if one == pattern), self.default)
 
     def check_patterns(self, modules: Collection[str]) -> None:
         for pattern in (*self.skip, *(pattern for pattern, _ in self.layers)):

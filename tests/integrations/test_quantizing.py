@@ -281,3 +281,58 @@ def test_paths_may_start_at_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "in")
     qlinear.quantize_checkpoint("~/in", "~/out", "~/config.toml", **CALIBRATED | {"calibration": "~/text.txt"})
     assert qlinear.from_pretrained(tmp_path / "out").get_submodule(FIRST).scheme.name == "w8a16"
+
+
+def plan_of(path, text, **keywords):
+    return qlinear.quantize_checkpoint(path / "in", path / "out", config_file(path, text), dry_run=True, **keywords)
+
+
+def test_a_broad_rule_leaves_routers_and_the_head_float(tmp_path):
+    source(tmp_path, "qwen2_moe")
+    usual = plan_of(tmp_path, 'scheme = "w8a16"').layers
+    text = 'scheme = "w4a16"\n[[layers]]\nmatch = ["mlp", "*"]\nscheme = "w8a16"\n'
+    assert plan_of(tmp_path, text).layers == usual
+    named = plan_of(tmp_path, text + '[[layers]]\nmatch = "lm_head"').layers
+    assert named.keys() - usual.keys() == {"lm_head"} and named["lm_head"].target.scheme.name == "w4a16"
+
+
+def test_patterns_that_change_nothing_are_reported(tmp_path):
+    source(tmp_path, intermediate_size=256)
+    text = 'scheme = "w4a16"\n[[layers]]\nmatch = ["mlp", "embed_tokens"]\n[[layers]]\nmatch = ["up_proj", "q_proj"]'
+    (line,) = plan_of(tmp_path, text).notices.lines()
+    assert "change nothing" in line and line.endswith(": embed_tokens, up_proj")
+
+
+def test_the_plan_says_that_the_head_is_not_calibrated(tmp_path):
+    source(tmp_path)
+    plan = plan_of(tmp_path, 'scheme = "fp8-tensor"\n[[layers]]\nmatch = "lm_head"', **CALIBRATED)
+    assert "these are rounded, with no static scale: lm_head" in str(plan) and not plan.layers["lm_head"].target.static
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "obstacle"),
+    [
+        ("mixtral", 'scheme = "w4a16"', "it stacks a block's experts"),  # only down_proj falls back to groups of 64
+        ("mixtral", 'scheme = "fp8-channel"\nskip = "experts.1"', "it stacks a block's experts"),
+        ("mixtral", 'scheme = "w4a16"\ngroup_size = 64', None),
+        ("gpt2", 'scheme = "fp8-channel"', "it transposes"),
+        ("gpt2", 'scheme = "w4a16"', None),
+        ("llama", 'scheme = "w8a8-int8"\ngroup_size = 128', "its W8A8 needs"),
+        ("llama", 'scheme = "w4a8-int8"\nsymmetric = false', "no zero points"),
+        ("llama", 'scheme = "w4a8-int8"\nstatic_activations = true', "static activation scales only"),
+        ("llama", 'scheme = "fp8-channel"\n[[layers]]\nmatch = "q_proj"\nstatic_activations = true', "it fuses"),
+        ("llama", 'scheme = "w8a8-int8"\nstatic_activations = true', None),
+    ],
+)
+def test_obstacles_to_serving(tmp_path, kind, text, obstacle):
+    source(tmp_path, kind)
+    lines = plan_of(tmp_path, text, **CALIBRATED).vllm.lines()
+    assert [obstacle in line for line in lines] == [True] if obstacle else not lines
+
+
+def test_an_expert_without_its_static_scale_is_an_obstacle_to_serving(tmp_path):
+    source(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=1)
+    summary, model = quantize(tmp_path, "fp8-tensor", calibration=["t5 " * 40], samples=1, seq_len=40)
+    assert "vLLM: it stacks a block's experts" in str(summary)
+    for name, layer in quantized_layers(model).items():
+        assert summary.layers[name].target.static == (layer.input_range is not None)
