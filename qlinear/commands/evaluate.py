@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from qlinear.commands import arguments
@@ -13,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # or it would take some of lm-eval's flags for its own
     parser.set_defaults(passed_on=[])
     arguments.add_checkpoint(parser, "MODEL")
-    parser.add_argument("--tasks", nargs="+", required=True, help="such as gsm8k,lambada_openai,wikitext")
+    parser.add_argument(
+        "--tasks", nargs="+", action="extend", required=True, help="such as gsm8k,lambada_openai,wikitext"
+    )
     parser.add_argument("--data-dir", type=Path, help="local files in place of the hub's data sets")
     parser.add_argument("--baseline", metavar="FLOAT", help="also run this model, and show differences and KL")
     parser.add_argument(
@@ -32,14 +35,16 @@ def run(args: argparse.Namespace) -> None:
     from qlinear.evaluate.comparison import compare, comparison_table
     from qlinear.evaluate.divergence import divergence
     from qlinear.evaluate.run import run_harness
-    from qlinear.integrations.checkpoint import open_checkpoint
+    from qlinear.integrations.checkpoint import open_checkpoint, safetensors_of
 
     if args.baseline is None and (args.max_drop is not None or args.max_kl is not None):
         raise ValueError("--max-drop and --max-kl need --baseline")
     if args.group_size is not None and args.scheme is None:
         raise ValueError("--group-size needs --scheme")
-    if args.baseline is not None:
-        open_checkpoint(args.baseline)  # so that a typo does not wait for the first run to end
+    if args.baseline is not None:  # so that a bad one does not wait for the first run to end
+        original = open_checkpoint(args.baseline)
+        if not any(key in flag for flag in args.passed_on for key in ("use_safetensors", "variant")):
+            safetensors_of(original)
     flags = ["--tasks", *args.tasks, "--device", str(arguments.chosen_device(args)), *args.passed_on]
     flags += ["--trust_remote_code"] * args.trust_remote_code
     own = {key: value for key in ("scheme", "group_size", "revision") if (value := getattr(args, key)) is not None}
@@ -52,7 +57,11 @@ def run(args: argparse.Namespace) -> None:
         return
     rows = list(compare(baseline.results, quantized.results))
     print(f"\n{args.checkpoint} against {args.baseline}\n{comparison_table(rows)}")
-    if not baseline.texts or baseline.texts != quantized.texts or baseline.logits[0].shape != quantized.logits[0].shape:
+    if args.max_drop is not None and not rows:
+        raise ValueError("the run gave no metric, so --max-drop has nothing to check")
+    if not baseline.texts:
+        raise ValueError("there is no KL, since no request has two tokens")
+    if baseline.texts != quantized.texts or baseline.logits[0].shape != quantized.logits[0].shape:
         raise ValueError("there is no KL, since the two models do not share a vocabulary")
     gap = divergence(baseline.logits, quantized.logits)
     print(f"KL from the baseline: {gap}")
@@ -71,6 +80,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _limit(text: str) -> float:
-    if not float(text) >= 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a limit: it must be 0 or more")
-    return float(text)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a limit: it must be a number, 0 or more, such as 0.02")

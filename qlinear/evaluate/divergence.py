@@ -25,7 +25,9 @@ class Divergence(NamedTuple):
 def logits_of(model: Any, texts: Iterable[Sequence[int]]) -> Iterator[Tensor]:
     """On the CPU, for every position that has a next token."""
     for tokens in texts:
-        yield model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0, :-1].cpu()
+        ids = torch.tensor([tokens], device=model.device)
+        for_decoder = {"labels": ids} if model.config.is_encoder_decoder else {}
+        yield model(ids, use_cache=False, **for_decoder).logits[0, :-1].cpu()
 
 
 def divergence(reference: Iterable[Tensor], other: Iterable[Tensor]) -> Divergence:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lm_eval.models.huggingface import HFLM
 
 import qlinear
@@ -14,6 +15,9 @@ UNSUPPORTED = ("autogptq", "delta", "gguf_file", "gptqmodel", "peft", "quantizat
 
 class QlinearLM(HFLM):  # type: ignore[misc]
     """Takes `hf`'s arguments, and `scheme` with its options."""
+
+    def __init__(self, *arguments: Any, device: str | None = None, **keywords: Any) -> None:
+        super().__init__(*arguments, device=device or ("cuda" if torch.cuda.is_available() else "cpu"), **keywords)
 
     def _get_config(
         self, pretrained: str, *, revision: str = "main", trust_remote_code: bool = False, subfolder: str = "", **_: Any

@@ -55,7 +55,12 @@ def run_harness(
         with warnings.catch_warnings():
             if is_baseline:
                 warnings.filterwarnings("ignore", "qlinear: .* was loaded with no quantized layer")
-            model = QlinearLM.create_from_arg_obj(model_args, settings)
+            try:
+                model = QlinearLM.create_from_arg_obj(model_args, settings)
+            except TypeError as error:
+                if not any(key in str(error) for key in model_args.keys() - {"pretrained"}):
+                    raise
+                raise ValueError(f"in --model_args: {error}") from error
         results = evaluate(**keywords | {"model": model, "log_samples": keywords["log_samples"] or with_logits})
         if results is not None:  # as on all but the first of several processes
             texts = list(_request_tokens(results["samples"], model)) if with_logits else []

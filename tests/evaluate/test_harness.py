@@ -3,14 +3,16 @@
 import json
 import math
 import re
+import shutil
 
 import pytest
 import torch
+import transformers
 
 import qlinear
-from checkpoints import add_tokenizer, failure, float_model
+from checkpoints import add_tokenizer, failure, float_model, logits
 from qlinear.cli import main
-from qlinear.evaluate.divergence import divergence
+from qlinear.evaluate.divergence import divergence, logits_of
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -102,6 +104,8 @@ def test_thresholds_set_the_exit_status(home, capsys):
         (["--tasks", "lambada_standard"], "--data-dir serves gsm8k"),
         (["--tasks", "wikitext", "--data-dir", "nowhere"], "expected one file like nowhere"),
         (["--tasks", "wikitext", "--model", "hf"], "not with --model"),
+        (["--tasks", "wikitxt", "--tasks", "wikitext"], "Tasks not found: wikitxt"),
+        (["--tasks", "wikitext", "--model_args", "dtpye=float32"], "unexpected keyword argument 'dtpye'"),
     ],
 )
 def test_bad_arguments(home, flags, message):
@@ -156,3 +160,34 @@ def test_bad_data_files(tmp_path, data, message):
     (tmp_path / "lambada" / "test.jsonl").write_bytes(data)
     with pytest.raises(ValueError, match=message):
         local_task("lambada_openai", tmp_path)
+
+
+def test_a_threshold_does_not_pass_for_want_of_metrics(home, tmp_path):
+    flags = ["--tasks", "lambada_openai", "--baseline", home / "float", "--max-drop", 0, "--device", "cpu"]
+    assert "no metric" in failure(*command(home, *flags, "--predict_only", "--output_path", tmp_path))
+
+
+def test_a_baseline_without_weights_is_refused_before_the_first_run(home, tmp_path, monkeypatch):
+    shutil.copy(home / "float" / "config.json", tmp_path)
+    monkeypatch.setattr("qlinear.evaluate.run.run_harness", lambda *_, **__: pytest.fail("the run has begun"))
+    assert "has neither model.safetensors" in failure(*command(home, "--tasks", "wikitext", "--baseline", tmp_path))
+
+
+def test_the_model_type_finds_its_device_and_keeps_a_quantized_head(home, tmp_path):
+    from qlinear.evaluate.model import QlinearLM
+
+    expected = float_model()
+    qlinear.quantize_model(expected, "w8a16", group_size=64)
+    expected.config.tie_word_embeddings = True  # as some tools leave it; the harness ties weights after loading
+    expected.save_pretrained(tmp_path)
+    add_tokenizer(tmp_path)
+    model = QlinearLM.create_from_arg_string(f"pretrained={tmp_path}", {"device": None}).model
+    assert model.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert torch.equal(logits(model.cpu()), logits(expected))
+
+
+def test_logits_of_an_encoder_decoder_model():
+    sizes = {"vocab_size": 96, "d_model": 64, "d_ff": 64, "num_heads": 2, "num_layers": 1}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)).eval()
+    expected = model(torch.tensor([[5, 6, 7]]), decoder_input_ids=torch.tensor([[0, 5, 6]])).logits[0, :-1]
+    torch.testing.assert_close(next(logits_of(model, [[5, 6, 7]])), expected)
