@@ -70,7 +70,7 @@ def _texts(source: Calibration, tokenizer: Any, name: str, notices: Notices) -> 
     elif not name:  # as from an unset shell variable; as a path, it would be the current folder
         raise ValueError("the calibration file's name is empty")
     elif not (path := Path(source).expanduser()).exists() or path.is_dir():
-        yield from texts_of(_data_set(os.path.expanduser(name)))
+        yield from texts_of(_data_set(str(path) if name.startswith("~") else name))
     else:
         with open_text(path) as file:
             is_records = path.suffix.lower() in RECORD_SUFFIXES

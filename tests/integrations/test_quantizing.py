@@ -236,7 +236,8 @@ def test_companions_are_copied_before_the_work_and_other_weights_are_not(tmp_pat
     for name in ("rust_model.ot", "64.tflite", "tokenizer.model"):
         (tmp_path / "in" / name).touch()
     quantize(tmp_path)
-    assert set(os.listdir(tmp_path / "in")) - set(os.listdir(tmp_path / "out")) == {"rust_model.ot", "64.tflite"}
+    before, after = ({path.name for path in (tmp_path / name).iterdir()} for name in ("in", "out"))
+    assert before - after == {"rust_model.ot", "64.tflite"}
     monkeypatch.setattr(shutil, "copyfile", lambda *_: full_disk())
     monkeypatch.setattr("qlinear.integrations.quantizing.round_layer", lambda *_: pytest.fail("the work has begun"))
     assert "No space left" in failure("quantize", tmp_path / "in", tmp_path / "again")

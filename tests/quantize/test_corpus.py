@@ -71,9 +71,9 @@ def test_records_under_a_text_files_name_are_reported(tmp_path, tokenizer):
 
 def test_a_pipe(tokenizer):
     reader, writer = os.pipe()
-    with open(writer, "w") as file:
+    with os.fdopen(writer, "w") as file:
         file.write("\n".join(LINES))
-    with open(reader):
+    with os.fdopen(reader):
         assert torch.equal(calibration_windows(f"/dev/fd/{reader}", tokenizer, 2, 40, Notices()), EXPECTED)
 
 
