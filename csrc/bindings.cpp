@@ -6,6 +6,7 @@
 
 #include <climits>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "common/device.h"
@@ -80,6 +81,23 @@ const T* checked_data(const MaybeTensor& tensor, const char* name, int64_t bytes
   return static_cast<const T*>(data);
 }
 
+// The same for [rows, ...] bytes whose rows may lie apart, as they do in a view of some channels of a merged layer.
+std::pair<const uint8_t*, unsigned> checked_rows(const Tensor& tensor, const char* name, int64_t rows,
+                                                 int64_t row_bytes, int device) {
+  if (tensor.is_contiguous()) return {checked_data<uint8_t>(tensor, name, rows * row_bytes, device), row_bytes};
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t inner = 1;
+  for (size_t dim = sizes.size() - 1; dim > 0; --dim)
+    inner = sizes[dim] == 1 || strides[dim] == inner ? inner * sizes[dim] : 0;
+  const auto* data = static_cast<const uint8_t*>(tensor.const_data_ptr());
+  STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device && tensor.element_size() == 1 &&
+                      sizes[0] == rows && inner == row_bytes && strides[0] >= row_bytes && strides[0] <= UINT_MAX &&
+                      (reinterpret_cast<uintptr_t>(data) | strides[0]) % 16 == 0,
+                  "qlinear: ", name, " must be contiguous and aligned rows of ", row_bytes,
+                  " bytes on the input's device");
+  return {data, strides[0]};
+}
+
 Problem sized_problem(int64_t m, int64_t n, int64_t k, const MaybeTensor& bias, int device) {
   require(n > 0 && k > 0 && n <= kMostFeatures && k <= kMostFeatures && m <= kMostTokens, "M, N or K is out of range");
   Problem problem{};
@@ -104,11 +122,11 @@ TiledWeight tiled_weight(const Problem& problem, const Layout& layout, const Ten
   weight.span_shift = __builtin_ctz(ceil_div<int>(layout.group_size, kStepColumns));
   weight.zeros_offset = kStripChannels * size_of(layout.scale_type);
   weight.group_bytes = weight.zeros_offset + kStripChannels * size_of(layout.zero_type);
-  weight.step_bytes = unsigned(problem.strips) * weight.block_bytes;
-  weight.span_bytes = problem.strips * weight.block_group_bytes();
-  const int64_t steps = problem.steps, spans = ceil_div(problem.steps, 1 << weight.span_shift);
-  weight.codes = checked_data<uint8_t>(codes, "codes", steps * weight.step_bytes, device);
-  weight.groups = checked_data<uint8_t>(groups, "groups", spans * weight.span_bytes, device);
+  const int64_t strips = problem.strips, spans = ceil_div(problem.steps, 1 << weight.span_shift);
+  std::tie(weight.codes, weight.step_bytes) =
+      checked_rows(codes, "codes", problem.steps, strips * weight.block_bytes, device);
+  std::tie(weight.groups, weight.span_bytes) =
+      checked_rows(groups, "groups", spans, strips * weight.block_group_bytes(), device);
   weight.exponents = checked_data<int8_t>(exponents, "channels", problem.strips * kStripChannels, device);
   return weight;
 }

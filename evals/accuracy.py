@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 import qlinear
+from qlinear.acceleration.eligibility import model_obstacle
 from qlinear.evaluate.divergence import divergence, logits_of
 from qlinear.evaluate.local_tasks import TASKS, data_file
 from qlinear.evaluate.run import run_harness
@@ -23,7 +25,9 @@ ROWS = {  # name: (scheme, whether calibrated)
     "w4a8-int8": ("w4a8-int8", True),
     "fp8-block": ("fp8-block", False),
 }
+BATCH_SIZES = {"gsm8k": 128, "lambada_openai": 128, "wikitext": 2}
 WINDOWS, LENGTH, GROUP_SIZE = 16, 512, 64
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def held_out_windows(model: str, data_dir: Path) -> list[list[int]]:
@@ -34,6 +38,33 @@ def held_out_windows(model: str, data_dir: Path) -> list[list[int]]:
     return [tokens[start : start + LENGTH] for start in starts]
 
 
+def gpu_from_cpu(checkpoint: str | Path, windows: list[list[int]], reference: list[Tensor]) -> dict[str, float]:
+    """How far the model in bf16 on the GPU, plain and accelerated, lies from its float32 logits on the CPU."""
+    if not torch.cuda.is_available():
+        return {}
+    model = qlinear.from_pretrained(checkpoint, dtype=torch.bfloat16, device_map="cuda")
+    found = {"gpu_from_cpu": divergence(reference, logits_of(model, windows)).kl}
+    if model_obstacle(model) is None:
+        qlinear.accelerate(model)
+        found["accelerated_from_cpu"] = divergence(reference, (decoded_logits(model, one) for one in windows)).kl
+    return found
+
+
+@torch.no_grad()
+def decoded_logits(model: Any, window: list[int]) -> Tensor:
+    """The first half of the window as a prompt, and the rest one token at a time."""
+    tokens, cache = torch.tensor([window[:-1]], device="cuda"), transformers.DynamicCache(config=model.config)
+    pieces = [tokens[:, : LENGTH // 2], *tokens[:, LENGTH // 2 :].split(1, dim=1)]
+    return torch.cat([model(piece, past_key_values=cache).logits[0] for piece in pieces]).cpu()
+
+
+def measure_float(model: str, data_dir: Path) -> dict[str, float]:
+    """What bf16 alone costs: the yardstick for the kernels."""
+    windows = held_out_windows(model, data_dir)
+    original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return gpu_from_cpu(model, windows, list(logits_of(original, windows)))
+
+
 def measure_kl(model: str, folder: Path, row: str, data_dir: Path) -> dict[str, float]:
     (scheme, calibrated), started = ROWS[row], time.perf_counter()
     text = data_file(data_dir, "wikitext*/wiki.valid.raw") if calibrated else None
@@ -41,19 +72,16 @@ def measure_kl(model: str, folder: Path, row: str, data_dir: Path) -> dict[str, 
     qlinear.quantize_checkpoint(model, folder, scheme, group_size=size, calibration=text, overwrite=True)
     seconds, windows = time.perf_counter() - started, held_out_windows(model, data_dir)
 
-    original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    reference = qlinear.from_pretrained(folder, dtype=torch.float32)  # on the CPU, so on the PyTorch reference
-    found = divergence(logits_of(original, windows), logits_of(reference, windows))._asdict() | {"seconds": seconds}
-    if torch.cuda.is_available():
-        fused = qlinear.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
-        found["kernels_from_reference"] = divergence(logits_of(reference, windows), logits_of(fused, windows)).kl
-    return found
+    original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(DEVICE)
+    reference = list(logits_of(qlinear.from_pretrained(folder, dtype=torch.float32), windows))  # on the CPU
+    found = divergence(logits_of(original, windows), reference)._asdict()
+    return found | {"seconds": seconds} | gpu_from_cpu(folder, windows, reference)
 
 
 def measure_task(checkpoint: str, task: str, data_dir: Path, flags: list[str]) -> dict[str, Any]:
-    device, dtype = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
-    flags = ["--tasks", task, "--device", device, "--batch_size", "auto", "--max_batch_size", "256", *flags]
-    return run_harness(checkpoint, flags, data_dir, {"dtype": dtype}).results["results"][task]  # type: ignore[no-any-return]
+    flags = ["--tasks", task, "--device", DEVICE, "--batch_size", str(BATCH_SIZES[task]), *flags]
+    arguments = {"dtype": "bfloat16", "accelerate": task == "gsm8k"} if DEVICE == "cuda" else {"dtype": "float32"}
+    return run_harness(checkpoint, flags, data_dir, arguments).results["results"][task]  # type: ignore[no-any-return]
 
 
 def main() -> None:
@@ -61,7 +89,7 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="laid out as for `qlinear eval --data-dir`, with wiki.valid.raw")
     parser.add_argument("folder", type=Path, help="for the checkpoints and results.json")
     parser.add_argument("--models", nargs="+", default=MODELS, help="the tasks run on the first only")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=["float", *ROWS], default=["float", *ROWS])
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
     args, flags = parser.parse_known_args()
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -75,13 +103,15 @@ def main() -> None:
             path.write_text(json.dumps(results, indent=2) + "\n")
 
     for index, model in enumerate(args.models):
-        short = Path(model).name
-        folders = {row: args.folder / f"{short}-{row}" for row in args.rows}
-        for row, folder in folders.items():
-            record(f"{short} {row} kl", measure_kl, model, folder, row, args.data_dir)
-        for row, checkpoint in ({"float": model} | folders).items() if index == 0 else ():
-            for task in args.tasks:
-                record(f"{short} {row} {task}", measure_task, str(checkpoint), task, args.data_dir, flags)
+        for row in args.rows:
+            name, checkpoint = f"{Path(model).name} {row}", model
+            if row != "float":
+                checkpoint = args.folder / name.replace(" ", "-")
+                record(f"{name} kl", measure_kl, model, checkpoint, row, args.data_dir)
+            elif DEVICE == "cuda":
+                record(f"{name} kl", measure_float, model, args.data_dir)
+            for task in args.tasks if index == 0 else ():
+                record(f"{name} {task}", measure_task, str(checkpoint), task, args.data_dir, flags)
     for key, values in results.items():
         print(f"{key:<50}", *(f"{name} {value:.4f}" for name, value in values.items() if isinstance(value, float)))
 

@@ -61,11 +61,14 @@ def main() -> None:
     served = warm_up(model, prompt)
     if on_gpu:
         generate(model, prompt, tokens)
+        _, eager_speed = generate(model, prompt, tokens)
+        generate(qlinear.accelerate(model), prompt, tokens)
     answer, speed = generate(model, prompt, tokens)
 
     print(f"\n> {args.prompt}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
-    print(f"Speed: {speed:.1f} tokens/s, against {float_speed:.1f} before quantizing (eager, batch 1)")
-    print("Kernels:")
+    stages = f"{eager_speed:.1f} quantized, {speed:.1f} after accelerate" if on_gpu else f"{speed:.1f} quantized"
+    print(f"Tokens per second at batch 1: {float_speed:.1f} float, {stages}")
+    print("Kernels, before any merging:")
     for (m, kernel), shapes in sorted(served.items()):
         print(f"  M={m:<4} {kernel:<24} {', '.join(sorted(shapes))}")
 

@@ -9,6 +9,7 @@ from qlinear.matmul import scaled_mm
 from qlinear.quantize.model import quantize_model
 
 if TYPE_CHECKING:
+    from qlinear.acceleration.model import accelerate as accelerate
     from qlinear.integrations.loading import from_pretrained as from_pretrained
     from qlinear.integrations.quantizer import QuantizationConfig as QuantizationConfig
     from qlinear.integrations.quantizing import quantize_checkpoint as quantize_checkpoint
@@ -16,9 +17,10 @@ if TYPE_CHECKING:
 __all__ = ["QuantLinear", "quantize_model", "scaled_mm"]
 # These need transformers, which is optional and slow to import.
 _WITH_TRANSFORMERS = {
-    "from_pretrained": "loading",
-    "quantize_checkpoint": "quantizing",
-    "QuantizationConfig": "quantizer",
+    "accelerate": "acceleration.model",
+    "from_pretrained": "integrations.loading",
+    "quantize_checkpoint": "integrations.quantizing",
+    "QuantizationConfig": "integrations.quantizer",
 }
 
 registration.register()
@@ -28,7 +30,7 @@ def __getattr__(name: str) -> Any:
     if name not in _WITH_TRANSFORMERS:
         raise AttributeError(f"module 'qlinear' has no attribute {name!r}")
     registration.require_transformers()
-    return getattr(importlib.import_module(f"qlinear.integrations.{_WITH_TRANSFORMERS[name]}"), name)
+    return getattr(importlib.import_module(f"qlinear.{_WITH_TRANSFORMERS[name]}"), name)
 
 
 def __dir__() -> list[str]:

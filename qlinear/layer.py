@@ -147,23 +147,24 @@ class QuantLinear(nn.Module):
         return f"{sizes}, bias={self.bias is not None}, {self.scheme}"
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        codes = self.codes
-        if x.device != codes.device:
-            raise ValueError(f"the input is on {x.device} but the layer is on {codes.device}; move one to the other")
-        if not x.is_cpu and not x.is_meta:
+        # Eager decoding is bound by the host, where Module.__getattr__ would cost as much as the launch.
+        buffers, device = self._buffers, x.device
+        codes: Any = buffers["codes"]
+        if device != codes.device:
+            raise ValueError(f"the input is on {device} but the layer is on {codes.device}; move one to the other")
+        if (device != self._planned_device or x.dtype not in KERNEL_DTYPES) and not x.is_cpu and not x.is_meta:
             if not x.is_cuda or x.dtype not in KERNEL_DTYPES:
                 self._report_reference()
                 return reference.linear(x, self._packed(), bias)
-            if x.device != self._planned_device:  # no kernels here, or a hook moved the buffers behind our back
-                self._make_plan()
+            self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
         return ops.call(
             ops.linear,
             x,
             codes,
-            self.groups,
-            self.channels,
-            self.columns,
-            self.input_range,
+            buffers["groups"],
+            buffers["channels"],
+            buffers["columns"],
+            buffers["input_range"],
             bias,
             self._layout,
             self._plan,

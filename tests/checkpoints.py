@@ -29,6 +29,8 @@ MOE = GROUPED | {"num_experts_per_tok": 2}
 CONFIGS = {
     "llama": GROUPED | {"tie_word_embeddings": False},
     "qwen2": GROUPED | {"tie_word_embeddings": True},
+    "qwen3": GROUPED | {"head_dim": 32},
+    "mistral": GROUPED,
     "phi3": GROUPED,
     "gpt2": SMALL | {"n_embd": 128, "n_layer": 2, "n_head": 2},
     "gpt_neox": DECODER,

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=arguments.positive, default=128, help="default: %(default)s")
     parser.add_argument("--temperature", type=_temperature, default=0, help="default: 0, which is greedy")
     parser.add_argument("--seed", type=int, help="for sampling")
+    parser.add_argument("--eager", action="store_true", help="skip accelerate, and the seconds that it compiles for")
     parser.add_argument("--tokenizer", help="a folder or a hub name; default: the model's own")
     arguments.add_scheme(parser, "quantize a float model to this preset, or give a quantized one its activations")
     parser.add_argument("--group-size", type=int, help="default: the preset's")
@@ -50,12 +51,17 @@ def run(args: argparse.Namespace) -> None:
         print("The kernels take 16-bit activations, so this float32 model runs in bfloat16.", file=sys.stderr)
         model.to(torch.bfloat16)
 
+    if device.type == "cuda" and not args.eager:
+        qlinear.accelerate(model)
+
     tokenizer = _tokenizer(args, model)
     prompt = encode_prompt(tokenizer, text, args.raw).to(device)
     if args.seed is not None:
         torch.manual_seed(args.seed)
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    if device.type == "cuda" and not args.eager:  # keeps compiling out of the figure below
+        model.generate(**prompt, do_sample=False, min_new_tokens=2, max_new_tokens=2)
     started = time.perf_counter()
     output = model.generate(**prompt, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)
     count = output.shape[1] - (1 if model.config.is_encoder_decoder else prompt["input_ids"].shape[1])

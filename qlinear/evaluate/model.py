@@ -14,7 +14,7 @@ UNSUPPORTED = ("autogptq", "delta", "gguf_file", "gptqmodel", "peft", "quantizat
 
 
 class QlinearLM(HFLM):  # type: ignore[misc]
-    """Takes `hf`'s arguments, and `scheme` with its options."""
+    """Takes `hf`'s arguments, `scheme` with its options, and `accelerate`."""
 
     def __init__(self, *arguments: Any, device: str | None = None, **keywords: Any) -> None:
         super().__init__(*arguments, device=device or ("cuda" if torch.cuda.is_available() else "cpu"), **keywords)
@@ -28,6 +28,9 @@ class QlinearLM(HFLM):  # type: ignore[misc]
     def _create_model(self, pretrained: str, **keywords: Any) -> None:
         if refused := [key for key in UNSUPPORTED if keywords.pop(key, None)]:
             raise ValueError(f"the qlinear model type does not take {refused[0]}")
+        accelerate = keywords.pop("accelerate", False)
         placement = {key: keywords.pop(key) for key in PLACEMENT if key in keywords}
         keywords = self._get_accelerate_args(device_map=keywords.get("device_map"), **placement) | keywords
         self._model = qlinear.from_pretrained(pretrained, **keywords)
+        if accelerate:
+            qlinear.accelerate(self._model)

@@ -1,0 +1,125 @@
+"""Whole-model speed through `generate`, on random weights, and what one eager call of a layer costs."""
+
+import argparse
+import gc
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import qlinear
+from evals.loading import SIZES
+from qlinear.bench.timing import random_linear
+
+MODELS = {
+    "llama-8b": SIZES | {"num_hidden_layers": 32},
+    "smollm2-135m": {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "vocab_size": 49152,
+    },
+}
+PATHS = {  # name: (generate's keywords, the batch sizes)
+    "eager": ({}, (1,)),
+    "static": ({"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)}, (1,)),
+    "accelerate": ({}, (1, 8, 32)),
+}
+SCHEMES = ("bf16", "w4a16", "w4a8-fp8", "w4a8-int8", "fp8-block")
+PROMPT, NEW, LONG_PROMPT, ROUNDS = 128, 128, 2048, 3
+
+
+def random_model(name: str, scheme: str) -> Any:
+    """The head stays bf16, as it does in published checkpoints."""
+    config = transformers.LlamaConfig(**MODELS[name], max_position_embeddings=8192, eos_token_id=None, pad_token_id=0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    if scheme != "bf16":
+        qlinear.quantize_model(model, scheme, skip="lm_head")
+    return model
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def generator(model: Any, path: str, batch: int, prompt: int = PROMPT, new: int = NEW) -> Callable[[], Any]:
+    tokens = torch.randint(1, model.config.vocab_size, (batch, prompt), device="cuda")
+    options = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": new, "do_sample": False, **PATHS[path][0]}
+    return lambda: model.generate(tokens, **options)
+
+
+def measure(model: Any, path: str) -> Iterator[dict[str, Any]]:
+    """Tokens per second count the prefill's time too. A prefill is a `generate` of one token."""
+
+    def median(run: Callable[[], Any]) -> float:
+        run()
+        return statistics.median(seconds(run) for _ in range(ROUNDS))
+
+    if path == "accelerate":
+        qlinear.accelerate(model)
+    for batch in PATHS[path][1]:
+        run = generator(model, path, batch)
+        run()
+        torch.cuda.reset_peak_memory_stats()
+        row = {"batch": batch, "tokens_per_s": batch * NEW / statistics.median(seconds(run) for _ in range(ROUNDS))}
+        row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        row["prefill_ms"] = 1e3 * median(generator(model, path, batch, new=1))
+        if batch == 1 and path != "static":
+            row["long_prefill_ms"] = 1e3 * median(generator(model, path, batch, LONG_PROMPT, new=1))
+        yield row
+
+
+@torch.no_grad()
+def measure_layer(scheme: str, calls: int = 200) -> dict[str, float]:
+    """Wall time of a 4096 x 4096 layer, called from Python again and again."""
+    linear = random_linear(4096, 4096)
+    layer = linear if scheme == "bf16" else qlinear.QuantLinear.from_float(linear, scheme)
+
+    def microseconds(m: int) -> float:
+        x = torch.randn(m, 4096, device="cuda", dtype=torch.bfloat16)
+        return (
+            1e6 / calls * statistics.median(seconds(lambda: all(layer(x).ndim for _ in range(calls))) for _ in range(5))
+        )
+
+    return {f"m{m}_us": microseconds(m) for m in (1, 16, 128, 4096)}
+
+
+def show(row: dict[str, Any]) -> dict[str, Any]:
+    row = {key: round(value, 2) if isinstance(value, float) else value for key, value in row.items()}
+    print(*(value if isinstance(value, str) else f"{key}={value}" for key, value in row.items()), flush=True)
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="llama-8b")
+    parser.add_argument("--schemes", nargs="+", default=SCHEMES)
+    parser.add_argument("--paths", nargs="*", choices=PATHS, default=list(PATHS))
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    rows = [show({"model": "layer", "scheme": scheme} | measure_layer(scheme)) for scheme in args.schemes]
+    for scheme in args.schemes if args.paths else ():
+        model = random_model(args.model, scheme)
+        for path in sorted(args.paths, key=list(PATHS).index):  # accelerate last, since it stays
+            rows += [show({"model": args.model, "scheme": scheme, "path": path} | row) for row in measure(model, path)]
+        del model
+        torch._dynamo.reset()
+        gc.collect()
+    if args.json:
+        args.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "rows": rows}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`qlinear.accelerate`: merged projections, fused glue, and a CUDA graph for the decode step."""

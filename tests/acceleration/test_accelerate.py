@@ -1,0 +1,233 @@
+import copy
+import gc
+import pickle
+import threading
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import qlinear
+from checkpoints import TOKENS, assert_same_layers, distance, float_model, logits
+from qlinear.acceleration.replay import Replay, span_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")
+
+PADDED = torch.tensor([[1] * 12, [0] * 5 + [1] * 7])
+GREEDY = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
+
+
+def pair(device, kind="llama", scheme="w4a16", **changes):
+    """A model and its accelerated twin: exact on a CPU, in fp16 on a GPU. Large weights make attention matter."""
+    model = float_model(kind, initializer_range=0.1, num_attention_heads=4, num_key_value_heads=2, **changes)
+    model.to(device, torch.float32 if device == "cpu" else torch.float16)
+    if scheme:
+        qlinear.quantize_model(model, scheme, skip="lm_head")
+    return model, qlinear.accelerate(copy.deepcopy(model))
+
+
+def generate(model, tokens=TOKENS, mask=None, **options):
+    mask = torch.ones_like(tokens) if mask is None else mask
+    options = GREEDY | {"output_logits": True, "return_dict_in_generate": True} | options
+    return model.generate(tokens.to(model.device), attention_mask=mask.to(model.device), **options)
+
+
+def cache_of(output):
+    return output["cache" if "cache" in output else "past_key_values"]
+
+
+@torch.no_grad()
+def assert_follows(plain, output, mask=None):
+    """Scores the generated text in one plain pass, so that a near-tie between tokens cannot fail the test."""
+    found, text = torch.stack(output.logits, dim=1), output.sequences[:, :-1]
+    real = torch.ones_like(text)
+    if mask is not None:
+        real[:, : mask.shape[1]] = mask.to(real.device)
+    expected = plain(text, attention_mask=real, position_ids=(real.cumsum(1) - 1).clamp(min=0)).logits
+    assert distance(found, expected[:, -found.shape[1] :].float()) < (1e-5 if plain.dtype == torch.float32 else 1e-2)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The calls that took the decode path."""
+    calls, step = [], Replay.step
+    monkeypatch.setattr(Replay, "step", lambda *arguments: calls.append(None) or step(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("scheme", [None, "w4a16"])
+def test_logits_match_the_plain_model(device, kind, scheme, steps):
+    plain, fast = pair(device, kind, scheme)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "qlinear")
+        for mask in (None, PADDED):
+            assert_follows(plain, generate(fast, mask=mask), mask)
+    assert len(steps) == 2 * 5
+
+
+def test_prompts_and_batches_change_and_outgrow_the_buffers(device):
+    plain, fast = pair(device)
+    for batch, length in [(1, 1), (1, 253), (1, 7), (3, 40), (1, 510)]:
+        assert_follows(plain, generate(fast, torch.randint(3, 96, (batch, length))))
+
+
+def test_spans_are_few_and_waste_little():
+    assert all(length <= span_for(length) <= max(length + 255, 1.5 * length) for length in range(1, 70000, 7))
+    assert len({span_for(length) for length in range(1, 2**17)}) < 20
+
+
+def test_sampling_stop_tokens_and_streamers(device):
+    plain, fast = pair(device)
+    assert_follows(plain, generate(fast, do_sample=True, temperature=2.0))
+
+    class Collector(list):
+        put, end = list.append, lambda self: None
+
+    new = generate(fast, TOKENS[:1]).sequences[0, 12:].tolist()
+    streamer, stop = Collector(), new[3]
+    stopped = generate(fast, TOKENS[:1], eos_token_id=stop, min_new_tokens=0, streamer=streamer).sequences[0, 12:]
+    assert stopped.tolist() == new[: new.index(stop) + 1] == [int(token) for token in streamer[1:]]
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 5}], ids=str
+)
+def test_other_ways_to_generate(options, steps):
+    plain, fast = pair("cpu")
+    assert torch.equal(*(generate(model, TOKENS[:1], **options).sequences for model in (plain, fast))) and steps
+
+
+def test_a_returned_cache_survives_other_calls_and_continues(device):
+    plain, fast = pair(device)
+    first = generate(fast)
+    keys = cache_of(first).layers[1].keys.clone()
+    with torch.inference_mode():
+        generate(fast, TOKENS.flip(1))
+    assert torch.equal(cache_of(first).layers[1].keys, keys)
+    longer = torch.cat([first.sequences.cpu(), TOKENS[:, :3]], dim=1)
+    assert_follows(plain, generate(fast, longer, past_key_values=cache_of(first)))
+
+
+def test_a_sequence_of_nans_spoils_no_later_one(device):
+    plain, fast = pair(device)
+    nans = torch.full((2, 30, 128), torch.nan, device=device, dtype=fast.dtype)
+    fast.generate(inputs_embeds=nans, **GREEDY)
+    assert_follows(plain, generate(fast))
+
+
+def test_threads_share_a_model(device):
+    plain, fast = pair(device)
+    generate(fast)
+    outputs = []
+    work = [threading.Thread(target=lambda i=i: outputs.append(generate(fast, TOKENS + i))) for i in (-1, 0)]
+    for action in ("start", "join"):
+        for thread in work:
+            getattr(thread, action)()
+    assert len(outputs) == 2
+    for output in outputs:
+        assert_follows(plain, output)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "cause"),
+    [
+        ({}, {"output_hidden_states": True}, "sets output_hidden_states"),
+        ({}, {"use_cache": False}, "sets use_cache"),
+        ({}, {"cache_implementation": "static", "disable_compile": True}, "default cache"),
+        ({"kind": "mistral", "sliding_window": 15}, {}, "sliding window of 15"),
+        ({"intermediate_size": 200}, {}, None),
+    ],
+)
+def test_what_it_cannot_speed_up_works_with_one_notice(device, changes, options, cause):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        plain, fast = pair(device, **changes)
+        for _ in range(2):
+            assert_follows(plain, generate(fast, **options))
+    assert sum((cause or "gate_proj, up_proj stay separate") in str(one.message) for one in caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("gpt2", {}, "GPT2LMHeadModel is not"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
+    ],
+)
+def test_other_models_are_left_alone(kind, changes, cause):
+    model = float_model(kind, **changes)
+    with pytest.warns(UserWarning, match=cause):
+        assert qlinear.accelerate(model) is model
+    assert "forward" not in vars(model)
+    with pytest.raises(TypeError, match="transformers model"):
+        qlinear.accelerate("a-name")
+
+
+def test_later_changes_to_the_model_take_effect(device):
+    plain, fast = pair(device, scheme=None)
+    generate(fast)
+
+    def change_both(change):
+        for model in (plain, fast):
+            change(model)
+        assert_follows(plain, generate(fast))
+
+    change_both(lambda model: qlinear.quantize_model(model, "w8a16"))
+    other = copy.deepcopy(plain.state_dict())
+    other["model.layers.0.self_attn.v_proj.codes"].copy_(other["model.layers.1.self_attn.v_proj.codes"])
+    change_both(lambda model: model.load_state_dict(other))
+    with pytest.warns(UserWarning, match="up_proj has a hook"):
+        change_both(lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *a: a[-1] * 3))
+
+
+def test_gradients_still_flow(device):
+    gradients = []
+    with pytest.warns(UserWarning, match="gradients"):
+        for model in pair(device):
+            model(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+            gradients.append(model.model.embed_tokens.weight.grad)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("scheme", [None, "w4a16", "fp8-tensor"])
+def test_saving_and_copying_keep_the_original_modules(device, scheme, tmp_path):
+    plain, fast = pair(device, "qwen2", scheme, **{"hidden_size": 256, "intermediate_size": 256})
+    generate(fast)
+    assert fast.state_dict().keys() == plain.state_dict().keys()
+    fast.save_pretrained(tmp_path)
+    load = qlinear.from_pretrained if scheme else transformers.AutoModelForCausalLM.from_pretrained
+    loaded = load(tmp_path, device_map=device)
+    assert torch.equal(logits(loaded), logits(plain))
+    for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        assert twin.forward.model is twin and torch.equal(logits(twin), logits(fast))
+        if scheme:
+            assert_same_layers(twin, plain)
+
+
+@pytest.mark.gpu
+def test_it_keeps_one_copy_of_the_weights_and_none_once_moved():
+    generate(pair("cuda")[1])  # so that the libraries have their workspaces
+    gc.collect()
+    empty = torch.cuda.memory_allocated()
+    model = float_model(hidden_size=1024, intermediate_size=4096, num_attention_heads=8).to("cuda", torch.float16)
+    qlinear.quantize_model(model, "w4a16")
+    size = torch.cuda.memory_allocated() - empty
+    qlinear.accelerate(model)
+    assert torch.cuda.memory_allocated() - empty < 1.1 * size
+    generate(model)
+    model.cpu()
+    gc.collect()
+    assert torch.cuda.memory_allocated() - empty < 0.02 * size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8-block"])
+def test_the_stock_static_cache_compiles_without_a_break(scheme):
+    plain, _ = pair("cuda", scheme=scheme)
+    options = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)}
+    output = generate(plain, **options)
+    assert hasattr(plain, "_compiled_call") and torch.stack(output.logits).isfinite().all()
+    if scheme == "w4a16":
+        assert_follows(plain, output)
