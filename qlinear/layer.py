@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qlinear.gradients import FrozenWeight
 from qlinear.kernels import ops, plan, reference
 from qlinear.kernels.catalog import Gpu, Kernel, Shape, shape_of, usable_kernels
 from qlinear.kernels.heuristic import choose_kernels
@@ -17,7 +18,7 @@ from qlinear.quantize.linears import float_weight
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme, load_scheme
 from qlinear.weight import checked_weight, real_tensor, stored_floats
-from qlinear.weight_view import WeightView
+from qlinear.weight_view import READ_ONLY, WeightView
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16)
 INPUT_DTYPES = (*KERNEL_DTYPES, torch.float32, torch.float64)
@@ -111,7 +112,7 @@ class QuantLinear(nn.Module):
             x = x.to(torch.get_autocast_dtype("cuda"))
         bias = self.bias
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            return _FrozenWeight.apply(x, bias, self)  # type: ignore[no-any-return]
+            return FrozenWeight.apply(x, bias, self)  # type: ignore[no-any-return]
         return self._multiply(x, bias)
 
     def dequantize(self) -> Tensor:
@@ -124,6 +125,11 @@ class QuantLinear(nn.Module):
         if torch.compiler.is_compiling():  # the compiler drops this where only its dtype or shape is used
             return self.dequantize().to(self._float_dtype)
         return WeightView(self.dequantize, (self.out_features, self.in_features), self._float_dtype, self.codes.device)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        if getattr(value, "dequantizer", None) != self.dequantize:  # PEFT hands a layer its own weight as it unloads
+            raise RuntimeError(READ_ONLY)
 
     def kernel_for(self, x: Tensor | int) -> str:
         """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""
@@ -242,24 +248,3 @@ class QuantLinear(nn.Module):
             return
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._prepare()
-
-
-class _FrozenWeight(torch.autograd.Function):
-    """Passes gradients to the bias, and to the input straight through its quantization.
-
-    Kept off the op, where it would slow down every call.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: QuantLinear) -> Tensor:
-        ctx.layer = layer
-        return layer._multiply(x, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
-        for_input, for_bias, _ = ctx.needs_input_grad
-        return (
-            grad @ ctx.layer.dequantize().to(grad.dtype) if for_input else None,
-            grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
-            None,
-        )

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-_READ_ONLY = "QuantLinear.weight is read-only. Change the float layer, then quantize it with QuantLinear.from_float"
+READ_ONLY = (
+    "QuantLinear.weight is read-only. Change the float layer, then quantize it with QuantLinear.from_float. "
+    "Likewise, merge an adapter into the float model and quantize the result; or leave it unmerged"
+)
 
 
 class WeightView(Tensor):
@@ -33,7 +36,7 @@ class WeightView(Tensor):
         return f"WeightView(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise RuntimeError(_READ_ONLY)
+        raise RuntimeError(READ_ONLY)
 
     @property
     def data(self) -> Tensor:
@@ -41,14 +44,14 @@ class WeightView(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        raise RuntimeError(_READ_ONLY)
+        raise RuntimeError(READ_ONLY)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.aten.detach.default:
             return cls(args[0].dequantizer, args[0].shape, args[0].dtype, args[0].device)
         if op._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
-            raise RuntimeError(_READ_ONLY)
+            raise RuntimeError(READ_ONLY)
         warnings.warn(
             "qlinear: code computes with QuantLinear.weight, which expands the layer to floats each time. "
             "Call the layer instead, or keep it float with quantize_model(..., skip=[...]).",
