@@ -27,17 +27,24 @@ class FrozenWeight(torch.autograd.Function):
         packed = layer._packed()
         ctx.layout = packed.layout
         ctx.save_for_backward(packed.codes, packed.groups, packed.columns)  # an offloaded layer is empty by then
-        return layer._multiply(x, bias)
+        return differentiable_output(layer._multiply(x, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
         for_input, for_bias, _ = ctx.needs_input_grad
+        codes, groups, columns = ctx.saved_tensors
         multiply = _opaque_input_gradient if torch.compiler.is_compiling() else _input_gradient
         return (
-            multiply(grad, *ctx.saved_tensors, list(ctx.layout)) if for_input else None,
+            multiply(grad, codes, groups, columns, list(ctx.layout)) if for_input else None,
             grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
             None,
         )
+
+
+def differentiable_output(y: Tensor) -> Tensor:
+    """For an autograd.Function to return. Compiled by torch 2.11, one whose last step hands back its own argument
+    (an in-place op, or a `.contiguous()` with nothing to do) silently gets a gradient of zero."""
+    return y.clone() if torch.compiler.is_compiling() else y
 
 
 def _input_gradient(grad: Tensor, codes: Tensor, groups: Tensor, columns: Tensor | None, layout: list[int]) -> Tensor:

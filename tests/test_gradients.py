@@ -4,7 +4,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from helpers import check_product, make_case
-from qlinear import gradients
+from qlinear import QuantLinear, gradients
+from qlinear.kernels import reference
 
 BF16 = torch.bfloat16
 
@@ -90,9 +91,19 @@ def test_checkpointing(device, reentrant):
 def test_compiled_with_dynamic_shapes(device, variant):
     case = make_case(40, 200, device, **variant)
     torch.compiler.reset()
-    run = torch.compile(case.layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    run = torch.compile(
+        case.layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
     for m in (7, 3):
         check_gradient(case, run, torch.randn(m, 200, device=device, dtype=BF16))
+
+
+def test_compiled_on_the_reference(monkeypatch):
+    """As float32 input is on a GPU, where the compiler sees the reference's steps instead of one op."""
+    case = make_case(40, 200, "cpu")
+    monkeypatch.setattr(QuantLinear, "_multiply", lambda layer, x, bias: reference.linear(x, layer._packed(), bias))
+    torch.compiler.reset()
+    check_gradient(case, torch.compile(case.layer, fullgraph=True, backend="aot_eager"), torch.randn(3, 200))
 
 
 def test_second_derivatives():
