@@ -27,7 +27,7 @@ from qlinear.kernels.layout import (
 from qlinear.kernels.tiling import STEP, STRIP
 from qlinear.quantize.activations import StaticRange, checked_range
 from qlinear.scheme import ALL, Scheme
-from qlinear.weight import checked_weight, require_no_nan
+from qlinear.weight import QuantizedWeight, checked_weight, require_no_nan
 
 VERSION_KEY = "qlinear_format_version"
 FLOAT_TYPES = (Type.FLOAT16, Type.BFLOAT16, Type.FLOAT32)
@@ -39,9 +39,8 @@ class PackedLayer(NamedTuple):
 
     @classmethod
     def from_plain(cls, layer: PlainLayer) -> "PackedLayer":
-        weight, scheme = as_scheme(layer)
-        weight = checked_weight(weight.values, weight.scales, weight.zeros, weight.g_idx, scheme)
-        return cls(pack(weight, scheme, layer.activations.static if layer.activations else None), scheme)
+        weight, scheme, static = packable(layer)
+        return cls(pack(weight, scheme, static), scheme)
 
     def to_plain(self) -> PlainLayer:
         weight, scheme = unpack(self.packed), self.scheme
@@ -56,6 +55,13 @@ class PackedLayer(NamedTuple):
         rows = ALL if scheme.block_rows == ALL and weight.block_rows == n else weight.block_rows
         weight = replace(weight, g_idx=g_idx, group_size=size, block_rows=rows)
         return PlainLayer(scheme.weights, weight, activations_of(scheme, _static_range(self.packed)))
+
+
+def packable(layer: PlainLayer) -> tuple[QuantizedWeight, Scheme, StaticRange | None]:
+    """The arguments of `pack`, checked."""
+    weight, scheme = as_scheme(layer)
+    weight = checked_weight(weight.values, weight.scales, weight.zeros, weight.g_idx, scheme)
+    return weight, scheme, layer.activations.static if layer.activations else None
 
 
 def packed_settings() -> dict[str, Any]:

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qlinear.formats.packed import PackedLayer
+from qlinear.formats.packed import PackedLayer, packable
 from qlinear.formats.plain import PlainLayer, activation_obstacle, activations_of
 from qlinear.formats.stored import Recipe, StoredModule
 from qlinear.notices import Notices
+from qlinear.quantize.activations import StaticRange
 from qlinear.scheme import Scheme
+from qlinear.weight import QuantizedWeight
 
 
 def applies_to(scheme: Scheme, kind: str) -> bool:
@@ -25,9 +27,25 @@ class LayerSource(NamedTuple):
     def load(self, device: torch.device, notices: Notices, scheme: Scheme | None = None) -> PackedLayer:
         """`scheme` replaces the stored choice of activations. The weights never change."""
         layer = self.recipe.read(device)
+        if isinstance(layer, PackedLayer) and scheme is None:
+            return layer
+        layer = self._runnable(layer, notices, scheme)
+        with self.stored.blame(self.recipe.codes):
+            return PackedLayer.from_plain(layer)
+
+    def load_unpacked(
+        self, device: torch.device, notices: Notices, scheme: Scheme | None = None
+    ) -> tuple[QuantizedWeight, Scheme, StaticRange | None]:
+        """As `load`, for a caller that packs only a part."""
+        layer = self._runnable(self.recipe.read(device), notices, scheme)
+        with self.stored.blame(self.recipe.codes):
+            return packable(layer)
+
+    def load_bias(self, device: torch.device) -> Tensor | None:
+        return self.stored.read_floats("bias", device) if self.has_bias else None
+
+    def _runnable(self, layer: PlainLayer | PackedLayer, notices: Notices, scheme: Scheme | None) -> PlainLayer:
         if isinstance(layer, PackedLayer):
-            if scheme is None:
-                return layer
             layer = layer.to_plain()
         if scheme is not None:
             layer = self._with_activations_of(scheme, layer, notices)
@@ -37,11 +55,7 @@ class LayerSource(NamedTuple):
                 self.stored.name,
             )
             layer = layer._replace(activations=None)
-        with self.stored.blame(self.recipe.codes):
-            return PackedLayer.from_plain(layer)
-
-    def load_bias(self, device: torch.device) -> Tensor | None:
-        return self.stored.read_floats("bias", device) if self.has_bias else None
+        return layer
 
     def _with_activations_of(self, scheme: Scheme, layer: PlainLayer, notices: Notices) -> PlainLayer:
         if not applies_to(scheme, layer.kind):

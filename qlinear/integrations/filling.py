@@ -11,7 +11,8 @@ from qlinear.formats.settings import CheckpointError
 from qlinear.formats.source import LayerSource
 from qlinear.integrations.matching import Match, split_experts, tied_names
 from qlinear.integrations.placeholder import Placeholder
-from qlinear.kernels.layout import PackedWeight, pack
+from qlinear.integrations.sharding import Build, Sharding
+from qlinear.kernels.layout import pack
 from qlinear.layer import QuantLinear
 from qlinear.notices import Notices
 from qlinear.quantize.experts import (
@@ -33,8 +34,11 @@ class Filling:
     def __init__(self, model: Any, notices: Notices) -> None:
         self.model, self.notices = model, notices
         self.awaited: set[str] = set()  # parameters that transformers should hand over instead of keeping
+        self.sharding: Sharding | None = None
 
     def finish(self) -> None:
+        if self.sharding is not None:
+            self.sharding.deal_experts()
         places: dict[Placeholder, list[str]] = {}
         for name, module in self.model.named_modules(remove_duplicate=False):
             if isinstance(module, Placeholder):
@@ -55,17 +59,18 @@ class FromQuantized(Filling):
         for name in match.stacks:
             split_experts(model, name)
         for name, source in match.layers.items():
-            make = functools.partial(self._load, source, model.get_submodule(name).weight.dtype)
+            make = functools.partial(self._load, name, source, model.get_submodule(name).weight.dtype)
             model.set_submodule(name, Placeholder(source.recipe.size, make))
         for target in match.untied:
             del model.all_tied_weights_keys[target]
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
-    def _load(self, source: LayerSource, dtype: torch.dtype, device: torch.device) -> QuantLinear:
+    def _load(self, name: str, source: LayerSource, dtype: torch.dtype, device: torch.device) -> QuantLinear:
         bias = source.load_bias(device)
-        return QuantLinear(
-            *source.load(device, self.notices, self._scheme), bias if bias is None else bias.to(dtype), dtype
-        )
+        bias = bias if bias is None else bias.to(dtype)
+        if self.sharding is None:
+            return QuantLinear(*source.load(device, self.notices, self._scheme), bias, dtype)
+        return self.sharding.pack(name, *source.load_unpacked(device, self.notices, self._scheme))(bias, dtype)
 
 
 class FromFloats(Filling):
@@ -75,7 +80,7 @@ class FromFloats(Filling):
         super().__init__(model, notices)
         self._scheme, self._match = scheme, match
         self._transposed: set[str] = set()
-        self._weights: dict[str, tuple[PackedWeight, torch.dtype]] = {}
+        self._weights: dict[str, tuple[Build, torch.dtype]] = {}
         self._biases: dict[str, Tensor] = {}
         self._shapes: dict[str, torch.Size] = {}
         self._failure: Exception | None = None
@@ -144,10 +149,18 @@ class FromFloats(Filling):
         for layer, kind, values in parts:
             if not values.isfinite().all():
                 raise self._error(name, f"holds NaN or infinity, as {values.dtype}")
+            if self.sharding is not None and not self.sharding.holds(layer):
+                continue
             if kind == "bias":
                 self._biases[layer] = values
             else:
-                self._weights[layer] = pack(quantize_weight(values, self._scheme), self._scheme), values.dtype
+                self._weights[layer] = self._quantize(layer, values), values.dtype
+
+    def _quantize(self, name: str, values: Tensor) -> Build:
+        weight = quantize_weight(values, self._scheme)
+        if self.sharding is None:
+            return functools.partial(QuantLinear, pack(weight, self._scheme), self._scheme)
+        return self.sharding.pack(name, weight, self._scheme)
 
     def _error(self, name: str, cause: str) -> CheckpointError:
         if self._match is None:
@@ -156,5 +169,5 @@ class FromFloats(Filling):
         return self._match.files.error(stored, cause if stored == name else f"is part of {name}, which {cause}")
 
     def _assemble(self, name: str, device: torch.device) -> QuantLinear:
-        packed, dtype = self._weights.pop(name)
-        return QuantLinear(packed, self._scheme, self._biases.pop(name, None), dtype).to(device)
+        build, dtype = self._weights.pop(name)
+        return build(self._biases.pop(name, None), dtype).to(device)

@@ -34,7 +34,8 @@ def from_pretrained(
         scheme: a preset. A float checkpoint is quantized to it. A quantized one keeps its weights and takes only
             the preset's activations, so "w4a8-fp8" runs a W4A16 checkpoint as W4A8.
         skip: modules of a float checkpoint to leave float, as in `quantize_model`.
-        keywords: the scheme's options, such as `group_size`; the rest, such as `device_map`, go to transformers.
+        keywords: the scheme's options, such as `group_size`; the rest, such as `device_map` or
+            `distributed_config`, go to transformers.
 
     Raises ValueError, naming the file and the tensor, for a checkpoint that is damaged or not supported.
     """
@@ -77,17 +78,25 @@ def from_pretrained(
 class _Unread:
     """A tensor that transformers reads, by indexing it, when it gets to it."""
 
-    def __init__(self, read: Callable[[], Tensor]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], Tensor], shape: Iterable[int]) -> None:
+        self._read, self._shape = read, list(shape)
+
+    def get_shape(self) -> list[int]:
+        return self._shape
 
     def __getitem__(self, index: Any) -> Tensor:
         return self._read()[index]
 
 
 def _float_tensors(model: Any, match: Match) -> dict[str, _Unread]:
-    reads = {name: functools.partial(match.files.read, stored) for name, stored in match.floats.items()}
-    reads |= {f"{name}.weight": functools.partial(match.expand, model, name) for name in match.expanded}
-    return {name: _Unread(read) for name, read in reads.items()}
+    tensors = {
+        name: _Unread(functools.partial(match.files.read, stored), match.files.entries[stored].shape)
+        for name, stored in match.floats.items()
+    }
+    for name in match.expanded:
+        shape = model.get_submodule(name).weight.shape
+        tensors[f"{name}.weight"] = _Unread(functools.partial(match.expand, model, name), shape)
+    return tensors
 
 
 def _wanted(scheme: str | None, skip: str | Iterable[str], keywords: dict[str, Any]) -> QuantizationConfig | None:

@@ -27,7 +27,7 @@ class Placeholder(nn.Module):
         setattr(self, role, stand_in)
 
     def fill(self) -> QuantLinear:
-        hook, room = getattr(self, "_hf_hook", None), self.get_parameter(ROOM)
+        hook, room = getattr(self, "_hf_hook", None), getattr(self, ROOM)
         layer = self.make(torch.device("cpu") if room.is_meta else room.device).eval()
         if hook is not None:
             from accelerate.hooks import AlignDevicesHook, add_hook_to_module

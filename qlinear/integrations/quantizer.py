@@ -16,6 +16,7 @@ from qlinear.integrations.placeholder import ROOM, Placeholder
 from qlinear.notices import Notices
 from qlinear.quantize.experts import is_unstacked_experts
 from qlinear.scheme import OPTIONS, Scheme, load_scheme
+from qlinear.sharded import is_sharded
 
 if TYPE_CHECKING:
     from qlinear.integrations.filling import Filling
@@ -82,9 +83,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
         from qlinear.integrations.filling import Filling, FromFloats, FromQuantized
+        from qlinear.integrations.sharding import Sharding, is_tensor_parallel
 
-        if getattr(model.config, "distributed_config", None) is not None:
-            raise ValueError("qlinear cannot shard a model for tensor parallelism; spread it with device_map instead")
+        sharded = is_tensor_parallel(model.config)
         match, wanted = self._match, self._wanted
         if match is None:
             _require_floats([Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors")])
@@ -95,6 +96,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             self._filling = FromFloats(model, notices, wanted.resolved(), wanted.skip, match)
         else:
             self._filling = Filling(model, notices)
+        if sharded:
+            self._filling.sharding = Sharding(model, notices)
         self._shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
         self._ignored = model._keys_to_ignore_on_load_missing
         model._keys_to_ignore_on_load_missing = {*(self._ignored or ()), rf"\.{ROOM}$"}
@@ -127,9 +130,16 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             return owner.size if isinstance(owner, Placeholder) else param.element_size()
         return 0 if self.param_needs_quantization(model, param_name) else param.element_size()
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         from qlinear.integrations.saving import portable_state
 
+        if is_sharded(model):
+            raise ValueError(
+                "a quantized model that is sharded for tensor parallelism cannot be saved. Load it in one process, "
+                "which gives the same weights, and save that; or use `qlinear quantize`"
+            )
+        if getattr(model, "_hf_peft_config_loaded", False):  # transformers saves only the adapter
+            return None, {}
         return portable_state(model, self.save_format), {}
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

@@ -15,6 +15,7 @@ from qlinear.notices import some_of
 from qlinear.quantize.experts import expert_linears, is_stacked_experts, unstack
 from qlinear.quantize.linears import float_weight, has_own_forward, linear_base, weight_shape
 from qlinear.scheme import Scheme, load_scheme
+from qlinear.sharded import is_sharded
 
 NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
 # Parents that compute with their children's weights instead of calling them.
@@ -63,6 +64,11 @@ def quantize_model(
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if linear_base(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_float(layer)")
+    if is_sharded(model):
+        raise ValueError(
+            "the model is sharded over several processes, and a shard alone would get other scales than the whole "
+            "layer. Quantize it as it loads: qlinear.from_pretrained(name, scheme=..., distributed_config=...)"
+        )
     report = Report(load_scheme(scheme, **options), bytes_before=_size_in_bytes(model))
     targets = find_targets(model, skip, report.skipped)
     for names in targets:
