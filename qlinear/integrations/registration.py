@@ -1,4 +1,4 @@
-"""Registers qlinear with transformers and lm-eval once a program imports them, which would take seconds to do here."""
+"""Registers qlinear with transformers, lm-eval and PEFT once a program imports them, which would take seconds here."""
 
 import importlib
 import importlib.util
@@ -13,6 +13,7 @@ OLDEST_TRANSFORMERS = (5, 17)
 def register() -> None:
     _after_import("transformers.quantizers", _register_quantizer)
     _after_import("lm_eval.models", _register_model_type)
+    _after_import("peft.tuners.tuners_utils", _register_layer_type)
 
 
 def require_transformers() -> None:
@@ -35,6 +36,12 @@ def _register_model_type() -> None:
     registry = getattr(importlib.import_module("lm_eval.api.registry"), "model_registry", None)
     if registry is not None and "qlinear" not in registry:  # older releases have none
         registry.register("qlinear", target="qlinear.evaluate.model:QlinearLM")
+
+
+def _register_layer_type() -> None:
+    tuner = getattr(sys.modules["peft.tuners.tuners_utils"], "BaseTuner", None)
+    if hasattr(tuner, "inject_adapter"):  # or else PEFT will say that it does not support our layers
+        importlib.import_module("qlinear.integrations.adapters").teach(tuner)
 
 
 def _after_import(name: str, action: Callable[[], None]) -> None:
