@@ -303,6 +303,36 @@ def test_an_automatic_device_map_counts_the_packed_size(tmp_path, scheme):
         assert ("disk" in getattr(model, "hf_device_map", {}).values()) == offloads
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, "fp8-block"])
+def test_generating_with_half_the_layers_on_the_cpu(tmp_path, scheme):
+    original = float_model(num_hidden_layers=8)
+    original.save_pretrained(tmp_path) if scheme else gptq_folder(tmp_path, model=original)
+    whole = qlinear.from_pretrained(tmp_path, scheme, device_map="cuda", dtype=torch.bfloat16)
+    size = sum(tensor.nbytes for tensor in whole.state_dict().values())
+    limits = {0: int(0.65 * size), "cpu": 1 << 30}  # of which one layer's worth is kept free for the visitors
+    model = qlinear.from_pretrained(tmp_path, scheme, device_map="auto", max_memory=limits, dtype=torch.bfloat16)
+
+    assert 3 <= sum(layer.mlp.down_proj.codes.is_meta for layer in model.model.layers) <= 5
+    # Quantizing on a CPU and on a GPU may round differently.
+    assert distance(logits(model), logits(whole)) <= (0.06 if scheme else 0)
+    found, expected = (one.generate(TOKENS.cuda(), max_new_tokens=8, min_new_tokens=8) for one in (model, whole))
+    assert found.shape == (2, 20) and (scheme or torch.equal(found, expected))
+
+
+def test_offloaded_layers_generate_and_pass_gradients_on(tmp_path, device):
+    gptq_folder(tmp_path / "in")
+    parts = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    places = dict.fromkeys(parts, 0 if device == "cuda" else "cpu") | {"model.layers.1": "disk"}
+    keywords, outcomes = {"dtype": torch.bfloat16, "offload_folder": tmp_path / "aside"}, []
+    for device_map in (places, device):
+        model = qlinear.from_pretrained(tmp_path / "in", device_map=device_map, **keywords).requires_grad_(False)
+        embedded = model.get_input_embeddings()(tokens := TOKENS.to(device)).requires_grad_()
+        model(inputs_embeds=embedded, labels=tokens).loss.backward()
+        outcomes.append((embedded.grad, model.generate(tokens, max_new_tokens=4, min_new_tokens=4)))
+    torch.testing.assert_close(*outcomes)
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_copying_moving_and_casting_leave_codes_and_scales_intact(tmp_path, device, kind):
     folder = gptq_folder(tmp_path, kind=kind, dtype=torch.float32)
