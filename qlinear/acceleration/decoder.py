@@ -1,10 +1,13 @@
 """The forward pass that Llama, Mistral, Qwen2 and Qwen3 have in common, on a model's own modules."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from qlinear.acceleration import glue, merging
@@ -51,33 +54,52 @@ class Decoder:
         """For the last `keep` of the [batch, length] positions, or all of them."""
         cos, sin = (part.flatten(0, 1) for part in self.body.rotary_emb(embeddings, positions))
         hidden = embeddings.flatten(0, 1).clone()
-        hidden, normed = glue.add_and_norm(hidden, torch.zeros_like(hidden), self.first_norm)
         with torch._dynamo.config.patch(recompile_limit=64):  # every model of the process shares the glue
+            hidden, normed = glue.add_and_norm(hidden, torch.zeros_like(hidden), self.first_norm)
             for block in self.blocks:
                 hidden, normed = block(hidden, normed, cos, sin, attend)
         return self.head(normed.view_as(embeddings)[:, -keep:])  # type: ignore[no-any-return]
 
+    def attention_bias(self, slots: Tensor, span: int, is_real: Tensor | None) -> Tensor:
+        """For new tokens at `slots`, [batch, 1, new, span]. Padding attends to itself, or its row would be NaN."""
+        others = torch.arange(span, device=slots.device)
+        allowed = (others <= slots[:, None])[None, None]
+        if is_real is not None:
+            allowed = allowed & (is_real.bool()[:, None, None] | (others == slots[:, None]))
+        return self.first_norm.weight.new_zeros(allowed.shape).masked_fill_(~allowed, -torch.inf)  # type: ignore[no-any-return]
+
     def prefill(self, embeddings: Tensor, positions: Tensor, mask: Tensor | None, cache: Any, keep: int) -> Tensor:
-        """Any number of new tokens, which `cache` takes in as it always does."""
-        (batch, length), past = positions.shape, cache.get_seq_length()
-        allowed = None
+        """Any number of new tokens, without a graph. `cache` takes them in as it always does."""
+        (batch, count), past = positions.shape, cache.get_seq_length()
+        bias = None
         if past or not (mask is None or mask.all()):
-            slots = torch.arange(past + length, device=embeddings.device)
-            allowed = slots <= slots[past:, None]
-            if mask is not None:  # padding attends to itself, or its row would be NaN
-                allowed = allowed & (mask.bool()[:, None, None] | (slots == slots[past:, None]))
+            bias = self.attention_bias(torch.arange(past, past + count, device=embeddings.device), past + count, mask)
 
         def attend(block: Block, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            parts = glue.heads(qkv, cos, sin, block.attention)
-            queries, keys, values = (part.unflatten(0, (batch, length)).transpose(1, 2) for part in parts)
-            keys, values = cache.update(keys, values, block.index)
-            if allowed is not None:  # the fused kernels take a mask or shared heads, but not both
-                repeats = queries.shape[1] // keys.shape[1]
-                keys, values = keys.repeat_interleave(repeats, dim=1), values.repeat_interleave(repeats, dim=1)
-            causal = allowed is None
-            attended = scaled_dot_product_attention(
-                queries, keys, values, allowed, is_causal=causal, scale=block.attention.scaling, enable_gqa=causal
-            )
-            return attended.transpose(1, 2).reshape(batch * length, -1)
+            queries, *new = glue.heads(qkv, cos, sin, block.attention)
+            keys, values = cache.update(*(glue.by_head(part, batch) for part in new), block.index)
+            return attention(queries, keys, values, bias, block.attention.scaling)
 
         return self.logits(embeddings, positions, attend, keep)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """From [tokens, heads, head size] to [tokens, heads * head size]. Without a bias, it is causal."""
+    queries = glue.by_head(queries, len(keys))
+    backends: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if bias is not None:  # only cuDNN takes one together with shared heads; it also spreads a long row over the GPU
+        if keys.is_cuda and can_use_cudnn_attention(SDPAParams(queries, keys, values, bias, 0.0, False, True)):
+            backends = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
+        else:
+            keys, values = (part.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1) for part in (keys, values))
+    with backends:
+        attended = scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            bias,
+            is_causal=bias is None,
+            scale=scale,
+            enable_gqa=keys.shape[1] != queries.shape[1],
+        )
+    return attended.transpose(1, 2).flatten(2).flatten(0, 1)

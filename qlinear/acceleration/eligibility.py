@@ -72,6 +72,8 @@ def call_obstacle(model: Any, inputs: Tensor, mask: Any, cache: Any, others: dic
     layer_types = {type(layer) for layer in getattr(cache, "layers", ())}
     if type(cache) is not DynamicCache or cache.offloading or layer_types - {DynamicLayer, DynamicSlidingWindowLayer}:
         return "it does not use the default cache; leave cache_implementation unset"
+    if len(cache.layers) != model.config.num_hidden_layers:
+        return "its cache was made without the model's config; use DynamicCache(config=model.config)"
     length = cache.get_seq_length() + inputs.shape[1]
     if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (len(inputs), length)):
         return "its attention mask is not [batch, length]"

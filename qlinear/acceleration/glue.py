@@ -72,8 +72,13 @@ heads = fused(_heads)
 
 
 @fused
-def store_heads(qkv: Tensor, cos: Tensor, sin: Tensor, attention: nn.Module, past: Tensor, slot: Tensor) -> Tensor:
-    """Writes one token's keys and values into `past`, [2, batch, heads, slots, head size]. Returns its queries."""
-    queries, keys, values = _heads(qkv, cos, sin, attention)
-    past.index_copy_(3, slot, torch.stack((keys, values)).unsqueeze(3))
+def store_heads(qkv: Tensor, cos: Tensor, sin: Tensor, attention: nn.Module, past: Tensor, slots: Tensor) -> Tensor:
+    """Writes the keys and values into `past`, [2, batch, heads, slots, head size], and returns the queries."""
+    queries, *new = _heads(qkv, cos, sin, attention)
+    past.index_copy_(3, slots, torch.stack([by_head(part, past.shape[1]) for part in new]))
     return queries
+
+
+def by_head(heads: Tensor, batch: int) -> Tensor:
+    """Views [tokens, heads, head size] as [batch, heads, tokens of a row, head size]."""
+    return torch.unflatten(heads, 0, (batch, -1)).transpose(1, 2)

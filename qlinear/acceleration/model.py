@@ -14,7 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from qlinear.acceleration.decoder import Decoder
 from qlinear.acceleration.eligibility import call_obstacle, fingerprint, model_obstacle
-from qlinear.acceleration.replay import Replay
+from qlinear.acceleration.replay import Replay, is_worth_a_graph
 from qlinear.notices import Notices
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,12 +36,15 @@ def accelerate(model: Model) -> Model:
         forward = FastForward(model)
         if forward.refresh():
             model.forward, model._apply = forward, forward.convert  # type: ignore[method-assign]
-            if model.device.type == "cpu":  # type: ignore[union-attr]
+            if forward.model.device.type == "cpu":
                 forward.notify("accelerate gains nothing on a CPU; it takes effect once the model is on a GPU")
     return model
 
 
 class FastForward:
+    _paths: tuple[Decoder, Replay] | None
+    _fingerprint: Hashable
+
     def __init__(self, model: Any) -> None:
         self.model, self.__wrapped__ = model, model.forward  # under this name, it also lends its signature
         self._cache_keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -83,12 +86,11 @@ class FastForward:
         return type(self.model)._apply(self.model, *arguments, **keywords)
 
     def _forget(self) -> None:
-        self._paths: tuple[Decoder, Replay] | None = None
-        self._fingerprint: Hashable = None
+        self._paths = self._fingerprint = None
 
     def _try_fast(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         tokens, embeddings = arguments[0] if arguments else keywords.get("input_ids"), keywords.get("inputs_embeds")
-        inputs = embeddings if tokens is None else tokens
+        inputs: Any = embeddings if tokens is None else tokens
         if (tokens is None) == (embeddings is None) or inputs.ndim != 2 + (tokens is None) or inputs.numel() == 0:
             return None  # for transformers to refuse
         cache = next((keywords[name] for name in CACHE_KEYWORDS if keywords.get(name) is not None), None)
@@ -114,7 +116,7 @@ class FastForward:
         with _on_device_of(inputs), torch.inference_mode(False), torch.no_grad():
             if positions is None:
                 positions = torch.arange(past, past + inputs.shape[1], device=inputs.device)
-            if tokens is not None and tokens.shape[1] == 1 and past > 0:
+            if tokens is not None and 1 in (keep, tokens.shape[1]) and is_worth_a_graph(*tokens.shape):
                 logits = replay.step(tokens, positions, mask, cache)
             else:
                 embeddings = decoder.body.embed_tokens(tokens) if embeddings is None else embeddings

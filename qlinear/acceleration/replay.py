@@ -1,4 +1,4 @@
-"""The decode step as a CUDA graph, behind an ordinary DynamicCache.
+"""Decode steps and short prompts as CUDA graphs, behind an ordinary DynamicCache.
 
 A graph needs its keys and values at fixed addresses. So the cache in use is copied into buffers once, and from then on
 holds views of them. Whatever else is done to it, such as reordering beams, replaces those views, and the next step
@@ -12,28 +12,99 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from qlinear.acceleration import glue
-from qlinear.acceleration.decoder import Block, Decoder
+from qlinear.acceleration.decoder import Block, Decoder, attention
+from qlinear.kernels.tiling import next_power_of_two
 
-SHORTEST_SPAN = 256
+SHORTEST_SPAN, SHORTEST_PROMPT = 256, 32
+MOST_PROMPT_TOKENS = 1024  # beyond this many, the GPU takes longer than the host does to launch its work
 
 
 def span_for(length: int) -> int:
-    """The slots that a step attends over. Each span needs a graph, and wastes at most a third of its work."""
+    """The slots that a step attends over. Each span needs graphs of its own."""
     unit = max(SHORTEST_SPAN, 1 << length.bit_length() >> 2)
     return -(-length // unit) * unit
 
 
+def padded_count(count: int) -> int:
+    return 1 if count == 1 else max(SHORTEST_PROMPT, next_power_of_two(count))
+
+
+def is_worth_a_graph(batch: int, count: int) -> bool:
+    return count == 1 or batch * padded_count(count) <= MOST_PROMPT_TOKENS
+
+
+class Step:
+    """The graph for a number of new tokens and a span, and its inputs.
+
+    Fewer tokens are padded with copies of the last, at its position and slot. Those compute what it does, and so
+    change neither the cache nor an activation scale.
+    """
+
+    def __init__(self, decoder: Decoder, pasts: list[Tensor], count: int, span: int, pool: Any) -> None:
+        self._decoder, self._pasts, self._pool = decoder, pasts, pool
+        batch, like = pasts[0].shape[1], pasts[0]
+        self._tokens, self._positions = like.new_zeros(2, batch, count, dtype=torch.long)
+        self._slots, self._is_real = (
+            like.new_zeros(count, dtype=torch.long),
+            like.new_zeros(batch, span, dtype=torch.bool),
+        )
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, past: int) -> Tensor:
+        count = tokens.shape[1]
+        if count == 1:
+            self._slots.fill_(past)
+        else:
+            sources = torch.arange(len(self._slots), device=tokens.device).clamp(max=count - 1)
+            tokens, positions = tokens[:, sources], positions[..., sources]
+            torch.add(sources, past, out=self._slots)
+        self._tokens.copy_(tokens)
+        self._positions.copy_(positions)
+        self._is_real[:, : past + count] = True if mask is None else mask
+        if not tokens.is_cuda:
+            return self._run()
+        self._graph = self._graph or self._capture()
+        self._graph.replay()
+        return self._logits.clone()
+
+    def _run(self) -> Tensor:
+        span = self._is_real.shape[1]
+        bias = self._decoder.attention_bias(self._slots, span, self._is_real)
+
+        def attend(block: Block, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            past = self._pasts[block.index]
+            queries = glue.store_heads(qkv, cos, sin, block.attention, past, self._slots)
+            keys, values = past[:, :, :, :span]
+            return attention(queries, keys, values, bias, block.attention.scaling)
+
+        return self._decoder.logits(self._decoder.body.embed_tokens(self._tokens), self._positions, attend, keep=1)
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._slots.device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._run()  # compiles; and a step that runs twice only writes the same slots twice
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                self._logits = self._run()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph
+
+
 class Replay:
+    """The buffers of one batch size, their steps, and the cache that lives in them."""
+
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._pasts: list[Tensor] = []  # for each block, [2, batch, heads, slots, head size]
-        self._steps: dict[int, Callable[[], Tensor]] = {}  # by span
+        self._steps: dict[tuple[int, int], Step] = {}
         self._tenant: Callable[[], Any] = lambda: None
-        self._stream: torch.cuda.Stream | None = None
         self._views: list[tuple[Tensor, ...]] = []
+        self._stream: torch.cuda.Stream | None = None
 
     def holds(self, cache: Any) -> bool:
         return cache is self._tenant() and all(
@@ -42,92 +113,57 @@ class Replay:
         )
 
     def step(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
-        """The logits after one more token in each row."""
-        length = cache.get_seq_length() + 1
-        span = span_for(length)
+        """The logits after the last of `tokens`, [batch, 1, vocabulary]."""
+        (batch, count), past = tokens.shape, cache.get_seq_length()
+        span = span_for(past + count)
         if tokens.is_cuda:  # all callers share the buffers
             last, self._stream = self._stream, torch.cuda.current_stream()
             if last is not None and last != self._stream:
                 self._stream.wait_stream(last)
-        if not self.holds(cache) or span > self._pasts[0].shape[3]:
-            self._move_in(cache, span)
-        self._tokens.copy_(tokens)
-        self._positions.copy_(positions)
-        self._slot.fill_(length - 1)
-        self._real[:, :length] = True if mask is None else mask
-        if span not in self._steps:
-            self._steps[span] = self._capture(functools.partial(self._run, span))
-        logits = self._steps[span]().clone()
+        if not (self.holds(cache) and self._has_room(batch, span)):
+            self._move_in(cache, batch, span)
+        key = padded_count(count), span
+        if key not in self._steps:
+            self._steps[key] = Step(self._decoder, self._pasts, *key, self._pool)
+        logits = self._steps[key](tokens, positions, mask, past)
+        self._lend_views(cache, past + count)
+        return logits
 
-        self._views = [past[:, :, :, :length].unbind() for past in self._pasts]
+    def _has_room(self, batch: int, span: int) -> bool:
+        complete = len(self._pasts) == len(self._decoder.blocks)  # or else memory ran out
+        return complete and self._pasts[0].shape[1] == batch and self._pasts[0].shape[3] >= span
+
+    def _lend_views(self, cache: Any, length: int) -> None:
+        self._tenant, self._views = weakref.ref(cache), [past[:, :, :, :length].unbind() for past in self._pasts]
         for layer, views in zip(cache.layers, self._views, strict=True):
+            if not layer.is_initialized:
+                layer.lazy_initialization(*views)
             layer.keys, layer.values = views
             if layer.is_sliding:
                 layer.cumulative_length = length
-        return logits
 
-    def _run(self, span: int) -> Tensor:
-        _, batch, heads, _, size = self._pasts[0].shape
-        allowed = self._real[:, :span] & (torch.arange(span, device=self._slot.device) <= self._slot)
-        bias = torch.where(allowed, 0.0, -torch.inf).to(self._pasts[0].dtype).repeat_interleave(heads, dim=0)
-
-        def attend(block: Block, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            past = self._pasts[block.index]
-            # The queries that share a head of keys go in as that head's rows, so nothing is repeated.
-            queries = glue.store_heads(qkv, cos, sin, block.attention, past, self._slot).view(
-                batch * heads, 1, -1, size
-            )
-            keys, values = past.flatten(1, 2)[:, :, None, :span]
-            scale = block.attention.scaling
-            return scaled_dot_product_attention(queries, keys, values, bias[:, None, None], scale=scale).view(batch, -1)
-
-        return self._decoder.logits(self._decoder.body.embed_tokens(self._tokens), self._positions, attend)
-
-    def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if not self._slot.is_cuda:
-            return run
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._slot.device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            run()  # compiles; and running a step twice writes the same slot twice
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                logits = run()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-
-        def replay() -> Tensor:
-            graph.replay()
-            return logits
-
-        return replay
-
-    def _move_in(self, cache: Any, span: int) -> None:
-        batch, heads, length, size = (like := cache.layers[0].keys).shape
-        if (
-            len(self._pasts) == len(cache.layers)
-            and self._pasts[0].shape[1] == batch
-            and self._pasts[0].shape[3] >= span
-        ):
+    def _move_in(self, cache: Any, batch: int, span: int) -> None:
+        like, length = self._decoder.first_norm.weight, cache.get_seq_length()
+        if self._has_room(batch, span):
             self._move_out()
+            torch._foreach_zero_(self._pasts)  # a mask would not hide a stale NaN
         else:  # the last cache keeps the old buffers
             self._steps, self._pasts = {}, []
             self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
-            self._tokens, self._positions = like.new_zeros(2, batch, 1, dtype=torch.long)
-            self._slot, self._real = like.new_zeros(1, dtype=torch.long), like.new_zeros(batch, span, dtype=torch.bool)
-        for index, layer in enumerate(cache.layers):  # one at a time, so that the cache never exists twice
-            if index == len(self._pasts):
-                self._pasts.append(like.new_empty(2, batch, heads, span, size))
-                torch._dynamo.maybe_mark_dynamic(self._pasts[index], [1, 3])
-            past = self._pasts[index].zero_()  # a mask would not hide a stale NaN
-            keys, values = past[:, :, :, :length]
-            layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
-        self._tenant = weakref.ref(cache)
+        self._tenant, self._views = lambda: None, []
+        for block, layer in zip(self._decoder.blocks, cache.layers, strict=True):
+            if block.index == len(self._pasts):  # one at a time, so that the cache never exists twice
+                size = block.attention.head_dim
+                self._pasts.append(like.new_zeros(2, batch, block.attention.k_proj.out_features // size, span, size))
+                torch._dynamo.maybe_mark_dynamic(self._pasts[-1], [1, 3])
+            if length:
+                keys, values = self._pasts[block.index][:, :, :, :length]
+                layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
+        self._lend_views(cache, length)
 
     def _move_out(self) -> None:
         """Gives the last cache memory of its own, if it is still in use."""
-        cache, self._tenant, self._views = self._tenant(), lambda: None, []
+        cache = self._tenant()
         for layer, past in zip(cache.layers, self._pasts, strict=True) if cache is not None else ():
             if layer.keys is not None and layer.keys.untyped_storage().data_ptr() == past.data_ptr():
                 layer.keys, layer.values = layer.keys.clone(), layer.values.clone()

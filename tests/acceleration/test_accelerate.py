@@ -50,7 +50,7 @@ def assert_follows(plain, output, mask=None):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The calls that took the decode path."""
+    """The calls that took the path of graphs."""
     calls, step = [], Replay.step
     monkeypatch.setattr(Replay, "step", lambda *arguments: calls.append(None) or step(*arguments))
     return calls
@@ -64,13 +64,20 @@ def test_logits_match_the_plain_model(device, kind, scheme, steps):
         warnings.filterwarnings("error", "qlinear")
         for mask in (None, PADDED):
             assert_follows(plain, generate(fast, mask=mask), mask)
-    assert len(steps) == 2 * 5
+    assert len(steps) == 2 * 6
 
 
 def test_prompts_and_batches_change_and_outgrow_the_buffers(device):
     plain, fast = pair(device)
-    for batch, length in [(1, 1), (1, 253), (1, 7), (3, 40), (1, 510)]:
-        assert_follows(plain, generate(fast, torch.randint(3, 96, (batch, length))))
+    for batch, length in [(1, 1), (1, 253), (1, 7), (3, 40), (1, 510), (5, 300)]:
+        mask = (torch.arange(length) >= 9 * torch.arange(batch)[:, None]).long()
+        assert_follows(plain, generate(fast, torch.randint(3, 96, (batch, length)), mask), mask)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8-tensor"])
+def test_padding_a_prompt_for_its_graph_changes_nothing(scheme):
+    plain, fast = pair("cpu", scheme=scheme)
+    assert distance(*(generate(model, max_new_tokens=1, min_new_tokens=1).logits[0] for model in (fast, plain))) < 1e-5
 
 
 def test_spans_are_few_and_waste_little():
@@ -198,7 +205,7 @@ def test_saving_and_copying_keep_the_original_modules(device, scheme, tmp_path):
     assert fast.state_dict().keys() == plain.state_dict().keys()
     fast.save_pretrained(tmp_path)
     load = qlinear.from_pretrained if scheme else transformers.AutoModelForCausalLM.from_pretrained
-    loaded = load(tmp_path, device_map=device)
+    loaded = load(tmp_path, device_map=device).to(plain.dtype)  # the cast reaches the rotary frequencies too
     assert torch.equal(logits(loaded), logits(plain))
     for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert twin.forward.model is twin and torch.equal(logits(twin), logits(fast))
