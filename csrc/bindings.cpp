@@ -61,11 +61,17 @@ cudaStream_t current_stream(int device) {
 
 // The stable ABI reduces torch's exception to a bare failure. Batch-size searches look for these first words.
 Tensor allocate(const Tensor& like, const std::vector<int64_t>& shape, ScalarType type) {
-  try {
-    return torch::stable::new_empty(like, shape, type);
-  } catch (const std::runtime_error&) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t dim = shape.size() - 1; dim > 0; --dim)
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
+  // Not new_empty, which looks its op up by name at every call.
+  AtenTensorHandle handle;
+  const int32_t dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, aoti_torch_device_type_cuda(),
+                               like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("CUDA out of memory. qlinear could not allocate for a layer; torch logged the details.");
   }
+  return Tensor(handle);
 }
 
 // The data of a tensor that a kernel will index blindly.

@@ -8,11 +8,11 @@ python -m evals.tune check times.json      # how far the present constants are f
 import argparse
 import itertools
 import json
-import math
 import statistics
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from qlinear import QuantLinear
@@ -27,7 +27,9 @@ FITTED_LAYERS = ((1536, 576), (1024, 4096), (2048, 8192), (4096, 4096), (6144, 4
 HELD_OUT_LAYERS = ((896, 4864), (3072, 3072), (18944, 3584), (5120, 13824))
 SCHEMES = ("w4a16", "w8a16", "w4a8-fp8", "w4a8-int8", "fp8-block", "fp8-channel")  # between them, every constant
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 768, 3072)
-WORTH_TIMING = 1.5  # times the best estimate
+HELD_OUT_BATCHES = (1, 3, 7, 13, 17, 41, 100, 200, 333, 1111, 4095)
+WORTH_TIMING, MOST_PER_FAMILY = 1.5, 12  # times the best estimate
+SHARPNESS = 40  # of the soft choice: an estimate that is 2.5% higher is e times less likely
 LARGEST_SPACED_BATCH = 128  # beyond it, the previous kernel hardly matters
 
 
@@ -44,9 +46,12 @@ def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
     x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
     layers = layers[: max(2, int(1e11 / (m * n * k)))]  # slow calls do not care about L2
     modes = (False, True) if m <= LARGEST_SPACED_BATCH else (False,)
-    guesses = {kernel.name: estimate(kernel, gpu, shape, m) for kernel in contenders(gpu, shape, m)}
+    guesses = {kernel: estimate(kernel, gpu, shape, m) for kernel in contenders(gpu, shape, m)}
+    limit = WORTH_TIMING * min(guesses.values())
+    ranked = sorted((kernel for kernel in guesses if guesses[kernel] < limit), key=guesses.__getitem__)
+    families = [[kernel.name for kernel in ranked if kernel.instance.family == family] for family in shape.families]
     times = {}
-    for name in (name for name, guess in guesses.items() if guess < WORTH_TIMING * min(guesses.values())):
+    for name in (name for names in families for name in names[:MOST_PER_FAMILY]):
         for layer in layers:
             layer.force_kernel(name)
         times[name] = round(statistics.mean(microseconds(layers, x, spaced) for spaced in modes), 2)
@@ -61,7 +66,7 @@ def measure(path: Path, schemes: list[str]) -> None:
         gpu, shape = layers[0]._target()
         rows += [
             {"scheme": scheme, "n": n, "k": k, "shape": shape, "m": m, "times": time_kernels(layers, m)}
-            for m in BATCHES
+            for m in (HELD_OUT_BATCHES if (n, k) in HELD_OUT_LAYERS else BATCHES)
         ]
         path.write_text(json.dumps({"gpu": gpu, "rows": rows}))
 
@@ -81,25 +86,31 @@ def read(path: Path) -> tuple[Gpu, list[Cell]]:
 
 
 def fit(gpu: Gpu, cells: list[Cell]) -> Costs:
-    """Least squares on log times. What matters is the ranking near the top of each cell, so slow kernels
-    count for little, and so does an error that a whole cell shares."""
+    """Minimizes what a choice by the estimates loses, with the choice softened so that it has a gradient. The errors
+    of the log times count a little too, which keeps the constants physical where they decide no choice."""
     from scipy.optimize import least_squares
 
-    def cell_residuals(cell: Cell, costs: Costs) -> list[float]:
-        best = min(cell.times.values())
-        near = {kernel: time for kernel, time in cell.times.items() if time < 1.5 * best}
-        weights = [(best / time) ** 3 for time in near.values()]
-        errors = [math.log(estimate(kernel, gpu, cell.shape, cell.m, costs) / time) for kernel, time in near.items()]
-        shared = sum(w * error for w, error in zip(weights, errors, strict=True)) / sum(weights)
-        norm = math.hypot(*weights)
-        return [0.2 * shared, *(w / norm * (error - shared) for w, error in zip(weights, errors, strict=True))]
+    def cell_residuals(cell: Cell, costs: Any) -> Any:
+        times = np.log(list(cell.times.values()))[:, None]
+        guesses = np.log([estimate(kernel, gpu, cell.shape, cell.m, costs) for kernel in cell.times])
+        losses, chances = times - times.min(), np.exp(-SHARPNESS * (guesses - guesses.min(0)))
+        regret = (chances * losses).sum(0) / chances.sum(0)
+        weights, errors = np.exp(-3 * losses), guesses - times  # slow kernels count for little
+        shared = (weights * errors).sum(0) / weights.sum()  # and so does an error that the whole cell has
+        return np.vstack([np.sqrt(regret + 0.01), 0.5 * shared, weights / np.linalg.norm(weights) * (errors - shared)])
 
-    def residuals(logs: list[float]) -> list[float]:
-        costs = dict(zip(COSTS, map(math.exp, logs), strict=True))
-        return [residual for cell in cells if not cell.held_out for residual in cell_residuals(cell, costs)]
+    def residuals(logs: Any) -> Any:
+        """A column for each column of `logs`, so that one pass over the cells gives a whole Jacobian."""
+        costs = dict(zip(COSTS, np.exp(logs), strict=True))
+        return np.vstack([cell_residuals(cell, costs) for cell in cells if not cell.held_out])
 
-    logs = least_squares(residuals, [math.log(value) for value in COSTS.values()], bounds=(-9, 2.5), ftol=1e-4).x
-    return {name: float(f"{math.exp(value):.3g}") for name, value in zip(COSTS, logs, strict=True)}
+    def jacobian(logs: Any, nudge: float = 1e-6) -> Any:
+        columns = residuals(logs[:, None] + nudge * np.eye(len(logs), len(logs) + 1))
+        return (columns[:, :-1] - columns[:, -1:]) / nudge
+
+    start = np.log(list(COSTS.values()))
+    logs = least_squares(lambda logs: residuals(logs[:, None])[:, 0], start, jacobian, bounds=(-9, 2.5), ftol=1e-4).x
+    return {name: float(f"{value:.3g}") for name, value in zip(COSTS, np.exp(logs), strict=True)}
 
 
 def check(gpu: Gpu, cells: list[Cell], costs: Costs) -> None:

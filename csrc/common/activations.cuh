@@ -33,7 +33,7 @@ struct Extent {
 
   // Afterwards, each aligned run of kLanes lanes holds the extent of all of them.
   template <int kLanes>
-  __device__ void share() {
+  __device__ void share(unsigned present = ~0u) {
     if constexpr (kLanes == 32) {  // floats that are not negative order as integers do, with NaN on top
       const int first = __reduce_max_sync(~0u, int(as_bits(both) << 16)),
                 second = __reduce_max_sync(~0u, int(as_bits(both)));
@@ -41,7 +41,7 @@ struct Extent {
     } else {
 #pragma unroll
       for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-        both = __hmax2_nan(both, as_pair<T>(__shfl_xor_sync(~0u, as_bits(both), distance)));
+        both = __hmax2_nan(both, as_pair<T>(__shfl_xor_sync(present, as_bits(both), distance)));
       }
     }
   }

@@ -47,8 +47,9 @@ class OutputWriter {
         channel_(strip * kStripChannels + lane / 4 * 2),
         token_(first_token + lane % 4 * 2),
         bias_{{problem, channel_}, {problem, channel_ + 1}} {
-    if (problem.x.scales.data != nullptr) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(token_scale(first_token + 8 * lane)));
+    // Only the first warp asks: prefetches are not merged, and thousands for one line would queue for microseconds.
+    if (problem.x.scales.data != nullptr && 8 * threadIdx.x < min(kMaxTileTokens, problem.m - first_token)) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(problem.x.scales.data + first_token + 8 * lane));
     }
   }
 
@@ -58,9 +59,11 @@ class OutputWriter {
     const int token = token_ + offset;
     Pair<T> pairs[2 * kOctets];
     if (problem_.x.scales.data == nullptr) {
-      finish(pairs, sums, factors, [](int) { return 1.0f; });
+      finish(pairs, sums, factors, [](int) { return float2{1.0f, 1.0f}; });
     } else {
-      finish(pairs, sums, factors, [&](int row) { return *token_scale(token + row); });
+      // The quantizer leaves room after the last token's scale.
+      const auto* const scales = reinterpret_cast<const float2*>(problem_.x.scales.data + token);
+      finish(pairs, sums, factors, [&](int octet) { return scales[4 * octet]; });
     }
 
     const int rows = channel_ < problem_.n ? problem_.m - token : 0;
@@ -81,19 +84,18 @@ class OutputWriter {
   }
 
  private:
-  __device__ const float* token_scale(int token) const { return problem_.x.scales.data + min(token, problem_.m - 1); }
-
-  template <int kOctets, typename RowScale>
+  template <int kOctets, typename TokenScales>
   __device__ void finish(Pair<T> (&pairs)[2 * kOctets], const float4 (&sums)[kOctets], float2 factors,
-                         RowScale row_scale) const {
+                         TokenScales token_scales) const {
     const float2 bias = {bias_[0].value(problem_), bias_[1].value(problem_)};
     const auto round = [&](float first, float second, float scale) {
       return round_pair<T>(fmaf(first * scale, factors.x, bias.x), fmaf(second * scale, factors.y, bias.y));
     };
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) {
-      pairs[2 * j] = round(sums[j].x, sums[j].z, row_scale(8 * j));
-      pairs[2 * j + 1] = round(sums[j].y, sums[j].w, row_scale(8 * j + 1));
+      const float2 scales = token_scales(j);
+      pairs[2 * j] = round(sums[j].x, sums[j].z, scales.x);
+      pairs[2 * j + 1] = round(sums[j].y, sums[j].w, scales.y);
     }
   }
 

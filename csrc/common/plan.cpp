@@ -22,14 +22,15 @@ std::map<Key, Entry>& entries() {
   return registered;
 }
 
-// The rest of the last line whose smallest M is at most `m`.
-const char* find_choice(const char* line, int m) {
+// The rest of the last entry whose smallest M is at most `m`.
+const char* find_choice(const char* entry, int m) {
   const char* choice = nullptr;
-  while (line != nullptr) {
+  while (entry != nullptr) {
     char* rest;
-    if (std::strtol(line, &rest, 10) > m || *rest != ' ') break;
+    if (std::strtol(entry, &rest, 10) > m || *rest != ' ') break;
     choice = rest + 1;
-    line = std::strchr(choice, '\n');
+    entry = std::strchr(choice, ';');
+    if (entry != nullptr) ++entry;
   }
   require(choice != nullptr, "the plan has no kernel for this M");
   return choice;

@@ -24,7 +24,7 @@ struct Choice {
   Launch launch;
 };
 
-// Each line of `plan` is "smallest_m instance warps splits residents", in rising order of M.
+// `plan` lists "smallest_m instance warps splits residents" in rising order of M, with semicolons between.
 // Text, because torch.compile passes a string through untouched and the dispatcher copies it cheaply.
 Choice look_up(const std::string& plan, Signature signature, int m, int device, cudaStream_t stream);
 

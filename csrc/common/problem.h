@@ -10,6 +10,7 @@ namespace qlinear {
 // Work is cut into strips of channels and steps of K. See docs/layout.md.
 constexpr int kStripChannels = 16;
 constexpr int kStepColumns = 128;
+constexpr int kMaxTileTokens = 256;
 constexpr int kMaxGroupBytes = 2 * kStripChannels * sizeof(float);
 
 // These two enumerations are mirrored in qlinear/kernels/layout.py, and their numbers are stored.

@@ -2,6 +2,7 @@
 
 #include "common/activations.cuh"
 #include "common/launch.cuh"
+#include "common/prefetch.cuh"
 #include "common/quantize.h"
 
 namespace qlinear {
@@ -23,6 +24,8 @@ struct Job {
   float* offsets;     // [rows]: zero point times scale. May be null.
   uint32_t* extents;  // Scope::kTensor: what each CTA of the survey found
   int rows_at_once;
+  int quantizers;  // CTAs; any after them prefetch
+  WeightHead head;
 };
 
 // Loads pieces of eight columns, kStride pieces apart. Those beyond the row are zero.
@@ -90,22 +93,24 @@ __device__ void store_codes(const Job& job, int64_t index, const Quantizer<T>& q
     for (int i = 0; i < kPieces; ++i) reinterpret_cast<uint4*>(job.codes + 2 * index)[i] = quantizer.wide(pieces[i]);
     return;
   }
-  const uint4 near = quantizer.codes(pieces[0]);
-  if constexpr (kPieces == 1) {
-    *reinterpret_cast<uint2*>(job.codes + index) = {__byte_perm(near.x, near.y, 0x5410),
-                                                    __byte_perm(near.z, near.w, 0x5410)};
-  } else {
-    const uint4 far = quantizer.codes(pieces[1]);
-    const uint32_t codes[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
-    uint32_t words[4];
-#pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
-      words[t] = job.form == Form::kShuffled ? __byte_perm(codes[t], codes[t + 4], 0x5140)
-                                             : __byte_perm(codes[2 * t], codes[2 * t + 1], 0x5410);
-    }
-    *reinterpret_cast<uint4*>(job.codes + index) = {words[0], words[1], words[2], words[3]};
+  const auto eight_bytes = [&](const uint4& piece) {
+    const uint4 pairs = quantizer.codes(piece);
+    return uint2{__byte_perm(pairs.x, pairs.y, 0x5410), __byte_perm(pairs.z, pairs.w, 0x5410)};
+  };
+  const uint2 near = eight_bytes(pieces[0]);
+  uint2 far;
+  if constexpr (kPieces == 2) {
+    far = eight_bytes(pieces[1]);
+  } else {  // two neighbours hold 16 columns between them
+    const unsigned pair = 3u << (threadIdx.x & 30);
+    far = {__shfl_xor_sync(pair, near.x, 1), __shfl_xor_sync(pair, near.y, 1)};
+    if (threadIdx.x % 2) return;
   }
+  // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
+  const uint4 shuffled = {__byte_perm(near.x, far.x, 0x5140), __byte_perm(near.x, far.x, 0x7362),
+                          __byte_perm(near.y, far.y, 0x5140), __byte_perm(near.y, far.y, 0x7362)};
+  *reinterpret_cast<uint4*>(job.codes + index) =
+      job.form == Form::kShuffled ? shuffled : uint4{near.x, near.y, far.x, far.y};
 }
 
 // With few rows, the time is one thread's chain of loads and instructions. So a thread then converts half as
@@ -121,6 +126,7 @@ struct Pace {
 template <typename T, typename P, bool kPerGroup>
 __global__ void __launch_bounds__(kThreads, P::kResidents) quantize_kernel(const __grid_constant__ Job job) {
   release_next_kernel();
+  if (blockIdx.x >= job.quantizers) return job.head.prefetch(blockIdx.x - job.quantizers);
   const bool per_tensor = !kPerGroup && job.rule.scope == Scope::kTensor;
   const Extent<T> whole = per_tensor ? surveyed_extent<T>(job) : Extent<T>();
   const int first = blockIdx.x % job.ctas_per_row * P::kSpan;
@@ -160,14 +166,15 @@ void launch_paced(Job job, int device, cudaStream_t stream) {
   if (job.rule.scope == Scope::kTensor) launch_kernel<survey_kernel<T>>(grid, device, stream, job);
   // With few rows, several CTAs share one, though each then reads all of it to find its extent.
   job.ctas_per_row = std::clamp(sms / job.rows_at_once, 1, ceil_div(job.padded_columns, P::kSpan));
-  grid.ctas *= job.ctas_per_row;
+  job.quantizers = grid.ctas * job.ctas_per_row;
+  grid.ctas = job.quantizers + job.head.ctas;
   if (job.rule.scope == Scope::kGroup) launch_kernel<quantize_kernel<T, P, true>>(grid, device, stream, job);
   else launch_kernel<quantize_kernel<T, P, false>>(grid, device, stream, job);
 }
 
 template <typename T>
 void launch_job(const Job& job, int device, cudaStream_t stream) {
-  const bool few_rows = job.x.rows <= device_traits(device).sm_count / 8 && job.form != Form::kShuffled;
+  const bool few_rows = job.x.rows <= device_traits(device).sm_count / 8;
   (few_rows ? launch_paced<T, Pace<true>> : launch_paced<T, Pace<false>>)(job, device, stream);
 }
 
@@ -180,7 +187,8 @@ struct ScratchLayout {
       : padded_columns(round_up(x.columns, kRowAlignment)) {
     const int64_t column_bytes = x.rows * int64_t(sizeof(float));
     scales = int64_t(x.rows) * padded_columns * (form == Form::kWide ? 2 : 1);
-    offsets = scales + column_bytes * (rule.scope == Scope::kGroup ? ceil_div(x.columns, kStepColumns) : 1);
+    offsets = scales + column_bytes * (rule.scope == Scope::kGroup ? ceil_div(x.columns, kStepColumns) : 1) +
+              kMaxTileTokens * sizeof(float);  // an epilogue reads a whole tile's scales
     extents = offsets + column_bytes;
     end = extents + kMaxSurveyors * sizeof(uint32_t);
   }
@@ -197,6 +205,9 @@ void quantize_activations(Problem& problem, Form form, uint8_t* scratch, int dev
   const ActivationRule& rule = problem.rule;
   const ScratchLayout layout(x, rule, form);
   Job job{x, rule, form, layout.padded_columns};
+  // The GEMM can start only when this kernel has, and memory would idle until then.
+  const DeviceTraits& traits = device_traits(device);
+  if (traits.hopper && x.rows <= traits.sm_count) job.head = WeightHead(problem);
   job.codes = scratch;
   job.scales = reinterpret_cast<float*>(scratch + layout.scales);
   job.offsets = rule.asymmetric && form != Form::kWide ? reinterpret_cast<float*>(scratch + layout.offsets) : nullptr;

@@ -25,15 +25,14 @@ struct Config {
   static constexpr int kGroups = kGroups_;  // per step
   static constexpr int kStrips = kChannels / kStripChannels;
   static constexpr int kTokens = kTokens_;
-  static constexpr int kOctets = kTokens / 8;  // mma.sync takes 8 tokens at a time
+  static constexpr int kOctets = (kTokens + 7) / 8;  // mma.sync takes 8 tokens at a time
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr int kCodeBytes = kStrips * Codes::kBlockBytes;
   // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
-  static constexpr int kResidents =
-      std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
+  static constexpr int kResidents = std::is_same_v<Codes, Int4> && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
   static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
   static_assert(kStrips <= 4, "every strip needs a warp to write it");
-  static_assert(!kFused || kOctets == 1, "FusedQuantizer keeps 8 rows");
+  static_assert(!kFused || kOctets == 1, "QuantizedInput keeps at most 8 rows");
 };
 
 template <typename T>
@@ -175,8 +174,8 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
     ring.commit();
   }
   const OutputWriter<T> output(problem, tile.strip + warp % C::kStrips, tile.token, lane);
-  std::conditional_t<C::kFused, FusedQuantizer<T>, NoQuantizer> quantizer(problem, ledgers, tile, rows, warp, warps,
-                                                                          lane);
+  const std::conditional_t<C::kFused, QuantizedInput<T>, StreamedInput> input(
+      problem, reinterpret_cast<uint8_t*>(ledgers + warps), ledgers, tile, rows, warp, warps, lane);
 
   // Main loop.
   float4 sums[C::kStrips][C::kOctets] = {};
@@ -184,8 +183,9 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
 #pragma unroll 1
   for (int step = warp; step < problem.steps; step += warps, cursor.advance(shape.stages)) {
     uint8_t* const stage = ring.await(cursor);
-    const float2 token_scales = quantizer.quantize(stage + shape.x_offset);
-    multiply_step<C>(sums, stage, stage + shape.x_offset, token_scales, problem.tiled, rows, lane);
+    if constexpr (C::kFused)
+      multiply_step<C>(sums, stage, input.rows_at(step), input.scales_at(step), problem.tiled, rows, lane);
+    else multiply_step<C>(sums, stage, stage + shape.x_offset, {}, problem.tiled, rows, lane);
     __syncwarp();
     if (step + shape.stages * warps < problem.steps) {
       ring.fetch_weights(cursor.stage);
@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
   }
   __syncthreads();
   const int writers = warps / C::kStrips;  // per strip
-  if (warp / C::kStrips >= writers) return;
+  if (warp / C::kStrips >= writers || lane % 4 * 2 >= C::kTokens) return;
   for (int octet = warp / C::kStrips; octet * 8 < rows; octet += writers) {
     float4 total = {};
 #pragma unroll 1
@@ -230,14 +230,16 @@ void launch_config(const Problem& problem, const Launch& launch) {
   RingShape shape;
   const int group_bytes = C::Codes::kTiled ? problem.tiled.block_group_bytes() : kStripChannels * sizeof(float);
   shape.x_offset = C::kCodeBytes + round_up(C::kStrips * group_bytes, 128);
-  shape.stage_bytes = shape.x_offset + std::min(problem.m, C::kTokens) * kRowBytes;
-  const int ledger_bytes = launch.warps * sizeof(Ledger);
-  const int budget = device_traits(launch.device).shared_budget(launch.residents) - ledger_bytes;
+  const int rows = std::min(problem.m, C::kTokens);
+  shape.stage_bytes = shape.x_offset + (C::kFused ? 0 : rows * kRowBytes);
+  const int input_bytes = C::kFused ? problem.steps * QuantizedInput<typename C::Element>::step_bytes(rows) : 0;
+  const int fixed_bytes = launch.warps * sizeof(Ledger) + input_bytes;
+  const int budget = device_traits(launch.device).shared_budget(launch.residents) - fixed_bytes;
   const int wanted = std::min(budget / (launch.warps * shape.stage_bytes), ceil_div(problem.steps, launch.warps));
   shape.stages = std::clamp(wanted, 2, kMaxStages);
   shape.warp_bytes = shape.stages * shape.stage_bytes;
 
-  const Grid grid{tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + ledger_bytes};
+  const Grid grid{tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + fixed_bytes};
   launch_kernel<kernel<C>>(spread_evenly(grid, launch), launch.device, launch.stream, problem, tiles, shape);
 }
 

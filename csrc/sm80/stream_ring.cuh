@@ -10,8 +10,8 @@ namespace qlinear::stream {
 constexpr int kMaxStages = 4;
 constexpr int kRowBytes = kStepColumns * 2;  // one token's share of a step
 
-// Shared memory is [every warp's stages | every warp's Ledger].
-// A stage is [codes | groups | x], with only as many rows of x as there are tokens.
+// Shared memory is [every warp's stages | every warp's Ledger | all of x, if the kernel quantizes it].
+// A stage is [codes | groups | x], with only as many rows of x as there are tokens, and none in that case.
 struct RingShape {
   int stages;
   int stage_bytes;
@@ -69,6 +69,7 @@ class WarpRing {
 
   // Half a warp copies a row.
   __device__ void fetch_activations(int stage) {
+    if constexpr (C::kFused) return;
     uint8_t* const target = at(stage) + shape_.x_offset;
     const bool inside = column_ < problem_.x.columns;
     const auto* source = x_ + (inside ? column_ : 0);

@@ -11,11 +11,12 @@ namespace qlinear::hopper {
 
 using e4m3 = cute::float_e4m3_t;
 
-// Names a K-major tile with the 128-byte swizzle, as TMA writes it. Adding bytes / 16 moves the start.
-__device__ inline uint64_t describe_tile(const uint8_t* shared) {
+// Names a K-major tile with the 128-byte swizzle, as TMA writes it. Adding bytes / 16 moves the start,
+// which is cheapest before the address is widened.
+__device__ inline uint64_t describe_tile(const uint8_t* shared, uint32_t sixteens = 0) {
   constexpr uint64_t kSwizzle128 = uint64_t(1) << 62;
   constexpr uint64_t kOctetStride = uint64_t(8 * kSwizzleBytes / 16) << 32;
-  return kSwizzle128 | kOctetStride | (cute::cast_smem_ptr_to_uint(shared) & 0x3ffff) / 16;
+  return kSwizzle128 | kOctetStride | ((cute::cast_smem_ptr_to_uint(shared) & 0x3ffff) / 16 + sixteens);
 }
 
 template <typename Op, typename Sum, size_t... kIndex, typename... Operands>
@@ -54,11 +55,6 @@ __device__ inline void fence_registers(Element (&array)[kCount]) {
 template <typename X, int kOctets>
 struct StepSums {
   std::conditional_t<std::is_same_v<X, int8_t>, uint4, float4> values[kOctets];
-
-  __device__ void await() {
-    cute::warpgroup_wait<0>();
-    fence_registers(values);
-  }
 
   __device__ float4 operator[](int octet) const {
     const auto& four = values[octet];

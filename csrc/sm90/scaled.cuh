@@ -5,6 +5,8 @@
 // so a block of weights has one scale for a whole tile and scaling costs one instruction per sum.
 #pragma once
 
+#include <numeric>
+
 #include "sm80/async_copy.cuh"
 #include "sm90/mma.cuh"
 #include "sm90/pipeline.cuh"
@@ -19,100 +21,165 @@ struct Scaled {
   static constexpr int kOctets = kColumns / 8;
   static constexpr bool kWide = kPasses > 1;
   static constexpr bool kSplits = kSwapped;
-  static constexpr int kArrivals = 2 * 32;
+  // Each producer's lanes arrive when their scales have, and one also as it announces the box. Those asynchronous
+  // arrivals could overtake a bare announcement, and complete the stage too early.
+  static constexpr int kArrivals = 2 * (32 + 1);
+  static constexpr int kProducerRegisters = 56;
+  static constexpr int kScratchBytes = kSwapped ? 0 : Transposer::kBytes;
   static constexpr int kRowsOffset = kColumns * kSwizzleBytes;
+  // Unswapped, this many columns never straddle two blocks of weights, and so share a scale at each step.
+  static constexpr int kRun = std::gcd(kColumns, 128);
+  // Waiting for the next stage under cover of the wgmmas suits a tile that they bound. A narrow one is bound by memory,
+  // and had better free its stage first.
+  static constexpr bool kLooksAhead = kColumns > 64;
   static_assert(!kSplits || kPasses == 1, "SplitK takes one set of sums");
 
-  __host__ __device__ static int rows(int warps) { return warps * 16 * kPasses; }
+  __host__ __device__ static constexpr int rows(int warps) { return warps * 16 * kPasses; }
   __host__ __device__ static int scales_offset(int warps) { return kRowsOffset + rows(warps) * kSwizzleBytes; }
 
-  // Scales that change along K apply to each step. The others come with the last step alone, and apply to the whole
-  // sum.
+  // Scales that change along K come with every step. The others come with the last, and apply to the whole sum.
   __host__ __device__ static bool varies(const Operand& operand) { return operand.scales.step_stride != 0; }
 
   // Scales come by cp.async, which unlike TMA takes any stride and spreads a block's scale over its rows.
   template <bool kIsWeight>
-  __device__ static void produce(const Context& cta, const CUtensorMap& map) {
+  __device__ static void produce(const Context& cta, const Boxes& boxes) {
     constexpr bool kIsRows = kIsWeight == kSwapped;
+    constexpr int kPerLane = ((kIsRows ? rows(kMaxWarps) : kColumns) + 31) / 32;
     const Operand& operand = kIsWeight ? cta.problem.plain : cta.problem.x;
-    const int count = kIsRows ? rows(cta.schedule.warps) : kColumns;
-    const bool vary = varies(operand);
-    const int scale_count = vary && !kSwapped && !kIsRows ? 1 : count;
+    const int lane = threadIdx.x % 32, count = kIsRows ? rows(cta.schedule.warps) : kColumns;
+    const int scales_at = scales_offset(cta.schedule.warps) + ((kIsRows ? kColumns : 0) + lane) * sizeof(float);
+    const bool vary = varies(operand), by_run = vary && !kSwapped && !kIsRows;
+    const int scale_count = by_run ? kColumns / kRun : count;
     const CacheHint hint = kIsWeight ? cta.weight_hint() : CacheHint::EVICT_NORMAL;
-    cta.produce([&](Tile tile, int step, uint8_t* stage, Barrier& full) {
+
+    cta.produce([&](Tile tile) {
       const int first = kIsWeight ? tile.strip * kStripChannels : tile.token;
-      if (cute::elect_one_sync()) {
-        full.expect_transaction(box_rows(operand, count) * kSwizzleBytes);
-        copy_box(stage + (kIsRows ? kRowsOffset : 0), map, step * kStepColumns, first, full, hint);
+      const CUtensorMap* const map = boxes.map_at(first);
+      const int bytes = boxes.bytes_at(first);
+      const auto scale_of = [&](int row) { return operand.scales.at(min(first + row, operand.rows - 1), 0); };
+      const float* const base = scale_of(0);
+      int offsets[kPerLane];  // found once per tile: at every step, this would starve the consumers
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        offsets[i] = scale_of((lane + 32 * i) * (by_run ? kRun : 1)) - base;
       }
-      if (vary || step == cta.end_step - 1) {
-        float* const scales =
-            reinterpret_cast<float*>(stage + scales_offset(cta.schedule.warps)) + (kIsRows ? kColumns : 0);
-#pragma unroll 2
-        for (int i = threadIdx.x % 32; i < scale_count; i += 32) {
-          copy_float_async(scales + i, operand.scales.at(min(first + i, operand.rows - 1), step));
+
+      return [=, &cta, &operand](int step, uint8_t* stage, Barrier& full) {
+        if (cute::elect_one_sync()) {
+          full.arrive_and_expect_tx(bytes);
+          copy_box(stage + (kIsRows ? kRowsOffset : 0), map, step * kStepColumns, first, full, hint);
         }
-      }
-      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
+        if (vary || step == cta.end_step - 1) {
+          const float* const scales = base + int64_t(step) * operand.scales.step_stride;
+#pragma unroll
+          for (int i = 0; i < kPerLane; ++i) {
+            if (lane + 32 * i < scale_count)
+              copy_float_async(reinterpret_cast<float*>(stage + scales_at) + 32 * i, scales + offsets[i]);
+          }
+        }
+        cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
+      };
     });
     cute::cp_async_wait<0>();  // a thread must outlive its copies
   }
-  __device__ static void produce_weights(const Context& cta, const CUtensorMap& map) { produce<true>(cta, map); }
-  __device__ static void produce_activations(const Context& cta, const CUtensorMap& map) { produce<false>(cta, map); }
+  __device__ static void produce_weights(const Context& cta, const Boxes& boxes) { produce<true>(cta, boxes); }
+  __device__ static void produce_activations(const Context& cta, const Boxes& boxes) { produce<false>(cta, boxes); }
+
+  // A lane's view of the scales in one stage.
+  struct StageScales {
+    const float* columns;
+    int warp, lane;
+
+    __device__ float2 of_columns(int octet) const {
+      return reinterpret_cast<const float2*>(columns)[octet * 4 + lane % 4];
+    }
+    __device__ float2 of_rows(int pass) const {
+      const float* own = columns + kColumns + first_row(warp, pass) + lane / 4;
+      return {own[0], own[8]};
+    }
+  };
+
+  // What multiplies one pass's sums at one step. Scales that do not vary count as 1 here.
+  struct Factors {
+    float2 by_row[kSwapped ? 1 : kColumns / kRun];
+    float2 by_column[kSwapped ? kOctets : 1];
+
+    __device__ Factors(const StageScales& scales, bool rows_vary, bool columns_vary, int pass) {
+      const float2 ones = {1.0f, 1.0f}, own = rows_vary ? scales.of_rows(pass) : ones;
+      if constexpr (kSwapped) {
+        by_row[0] = own;
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) by_column[octet] = columns_vary ? scales.of_columns(octet) : ones;
+      } else {
+#pragma unroll
+        for (int run = 0; run < kColumns / kRun; ++run) {
+          const float shared = columns_vary ? scales.columns[run] : 1.0f;
+          by_row[run] = {own.x * shared, own.y * shared};
+        }
+      }
+    }
+
+    __device__ void add(float4& total, float4 part, int octet) const {
+      if constexpr (kSwapped) scale_tokens(part, by_column[octet]);
+      accumulate(total, part, by_row[kSwapped ? 0 : octet * 8 / kRun]);
+    }
+  };
 
   __device__ static void multiply_tile(float4 (&sums)[kPasses][kOctets], const Context& cta, RingCursor& cursor,
                                        int warp, int lane) {
     const bool rows_vary = varies(kSwapped ? cta.problem.plain : cta.problem.x);
     const bool columns_vary = varies(kSwapped ? cta.problem.x : cta.problem.plain);
-    const float2 ones = {1.0f, 1.0f};
-#pragma unroll 1
-    for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
-      const uint8_t* stage = cta.stage(cursor);
-      const float* column_scales = reinterpret_cast<const float*>(stage + scales_offset(cta.schedule.warps));
-      const auto column_pair = [&](int octet) {
-        return reinterpret_cast<const float2*>(column_scales)[octet * 4 + lane % 4];
-      };
-      const auto row_pair = [&](int pass) {
-        const float* own = column_scales + kColumns + first_row(warp, pass) + lane / 4;
-        return float2{own[0], own[8]};
-      };
-      cta.await(cursor);
+    const auto scales_in = [&](RingCursor at) {
+      return StageScales{reinterpret_cast<const float*>(cta.stage(at) + scales_offset(cta.schedule.warps)), warp, lane};
+    };
 
+    RingCursor current;
+    int steps_left = cta.end_step - cta.first_step;
+    cta.await(cursor);
+#pragma unroll 1
+    do {
+      current = cursor;
+      cursor.advance(cta.schedule.stages);
+      --steps_left;
+      const uint64_t a = cta.descriptor(current, kRowsOffset + first_row(warp / 4 * 4, 0) * kSwizzleBytes);
+      const uint64_t b = cta.descriptor(current);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const uint64_t a = describe_tile(stage + kRowsOffset + first_row(warp / 4 * 4, pass) * kSwizzleBytes);
-        const uint64_t b = describe_tile(stage);
         StepSums<X, kOctets> partial;
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int j = 0; j < 4; ++j) mma<X>(partial.values, a + j * 32 / 16, b + j * 32 / 16, j > 0);
+        for (int j = 0; j < 4; ++j)
+          mma<X>(partial.values, a + (pass * 64 * kSwizzleBytes + j * 32) / 16, b + j * 32 / 16, j > 0);
         cute::warpgroup_commit_batch();
-        float2 factors = rows_vary ? row_pair(pass) : ones;
-        if (!kSwapped && columns_vary) factors = {factors.x * column_scales[0], factors.y * column_scales[0]};
-        partial.await();
+
+        // Whatever can be done while the wgmmas run is done now. The last stage is kept for its scales.
+        const Factors factors(scales_in(current), rows_vary, columns_vary, pass);
+        const bool moves_on = pass == kPasses - 1 && steps_left > 0;
+        if (moves_on && kLooksAhead) cta.await(cursor);
+        cute::warpgroup_wait<0>();
+        fence_registers(partial.values);
+        if (moves_on) cta.release(current.stage);
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) factors.add(sums[pass][octet], partial[octet], octet);
+        fence_registers(sums[pass]);  // or the next pass starts first, and needs a third set of registers
+        if (moves_on && !kLooksAhead) cta.await(cursor);
+      }
+    } while (steps_left > 0);
+
+    if (!rows_vary || !columns_vary) {
+      const StageScales scales = scales_in(current);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const float2 by_row = rows_vary ? float2{1.0f, 1.0f} : scales.of_rows(pass);
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
-          float4 part = partial[octet];
-          if (kSwapped) scale_tokens(part, columns_vary ? column_pair(octet) : ones);
-          accumulate(sums[pass][octet], part, factors);
-        }
-        fence_registers(sums[pass]);  // or the next pass starts first, and needs a third set of registers
-      }
-
-      if (!(rows_vary && columns_vary) && step == cta.end_step - 1) {
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          const float2 by_row = rows_vary ? ones : row_pair(pass);
-#pragma unroll
-          for (int octet = 0; octet < kOctets; ++octet) {
-            float4& four = sums[pass][octet];
-            four = {four.x * by_row.x, four.y * by_row.x, four.z * by_row.y, four.w * by_row.y};
-            if (!columns_vary) scale_tokens(four, column_pair(octet));
-          }
+          float4& four = sums[pass][octet];
+          four = {four.x * by_row.x, four.y * by_row.x, four.z * by_row.y, four.w * by_row.y};
+          if (!columns_vary) scale_tokens(four, scales.of_columns(octet));
         }
       }
-      cta.release(cursor.stage);
     }
+    cta.release(current.stage);
   }
 
   // A wgmma covers the 64 adjacent rows of a warpgroup's four warps.
@@ -135,15 +202,16 @@ struct Scaled {
         for (int octet = 0; octet < kOctets; ++octet) store(octet, sums[0][octet]);
       } else {
         multiply_tile(sums, cta, cursor, warp, lane);
-        store_unswapped<Out>(cta.problem, sums, tile.token + first_row(warp, 0), channel, lane);
+        const Transposer transposer(cta.scratch() + warp * kScratchBytes, lane);
+        store_unswapped<Out>(cta.problem, sums, transposer, tile.token + first_row(warp, 0), channel, lane);
       }
     }
   }
 
   static void launch(const Problem& problem, const Launch& launch) {
     const int block = problem.plain.scales.block_rows;
-    require(kSwapped || !varies(problem.plain) || block % kColumns == 0 || block >= problem.n,
-            "an unswapped tile must lie within one block of weight scales");
+    require(kSwapped || !varies(problem.plain) || block % kRun == 0 || block >= problem.n,
+            "an unswapped tile cannot take blocks of weight scales of this height");
     const int tile_rows = rows(launch.warps);
     const TileOrder tiles(problem, (kSwapped ? tile_rows : kColumns) / kStripChannels, kSwapped ? kColumns : tile_rows);
     launch_pipeline<Scaled>(problem, launch, tiles,

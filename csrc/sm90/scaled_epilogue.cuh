@@ -2,6 +2,8 @@
 // 16, at columns 2t and 2t + 1.
 #pragma once
 
+#include <cute/arch/copy_sm90.hpp>
+
 #include "common/epilogue.cuh"
 
 namespace qlinear::hopper {
@@ -59,19 +61,30 @@ class SwappedWriter {
   ChannelTerms terms_[2];
 };
 
-// Lane t of each four ends up with words[t] of all four.
-__device__ inline void transpose_in_quads(uint32_t (&words)[4], int lane) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & bit) continue;
-      const uint32_t received = __shfl_xor_sync(~0u, lane & bit ? words[low] : words[low | bit], bit);
-      if (lane & bit) words[low] = received;
-      else words[low | bit] = received;
-    }
+// Gives lane t of each four the words[t] of all four. Shuffles would take eight times the instructions.
+class Transposer {
+ public:
+  static constexpr int kBytes = 32 * sizeof(uint4);
+
+  __device__ Transposer(uint8_t* scratch, int lane)
+      : written_(slot(scratch, lane % 8, lane / 8)), read_(slot(scratch, lane / 4, lane % 4)) {}
+
+  __device__ uint4 operator()(const uint32_t (&words)[4]) const {
+    __syncwarp();
+    cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
+                                  *reinterpret_cast<cute::uint128_t*>(written_));
+    __syncwarp();
+    return *read_;
   }
-}
+
+ private:
+  // The XOR spreads both the writes and the reads over all banks.
+  __device__ static uint4* slot(uint8_t* scratch, int row, int word) {
+    return reinterpret_cast<uint4*>(scratch) + word * 8 + (row ^ 2 * word);
+  }
+
+  uint4 *written_, *read_;
+};
 
 // Rows are tokens, and a lane's passes lie 64 apart.
 template <int kPasses, int kOctets>
@@ -97,8 +110,8 @@ __device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[
 
 // One of a lane's two rows. Where rows are aligned, lanes trade their pairs of channels and store 16 bytes each.
 template <typename Out, int kOctets>
-__device__ inline void store_row(const Problem& problem, const float4 (&sums)[kOctets], bool second, int token,
-                                 int first_channel, int lane) {
+__device__ inline void store_row(const Problem& problem, const float4 (&sums)[kOctets], const Transposer& transpose,
+                                 bool second, int token, int first_channel, int lane) {
   Out* const row = static_cast<Out*>(problem.y) + int64_t(token) * problem.n + first_channel;
   const int channels = token < problem.m ? problem.n - first_channel : 0;
   const auto pair = [&](int octet) {
@@ -111,9 +124,9 @@ __device__ inline void store_row(const Problem& problem, const float4 (&sums)[kO
         uint32_t words[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) words[i] = as_bits(round_pair<Out>(pair(first + i).x, pair(first + i).y));
-        transpose_in_quads(words, lane);
+        const uint4 eight = transpose(words);
         const int start = (first + lane % 4) * 8;
-        if (start < channels) *reinterpret_cast<uint4*>(row + start) = {words[0], words[1], words[2], words[3]};
+        if (start < channels) *reinterpret_cast<uint4*>(row + start) = eight;
       }
       return;
     }
@@ -128,16 +141,16 @@ __device__ inline void store_row(const Problem& problem, const float4 (&sums)[kO
 }
 
 template <typename Out, int kPasses, int kOctets>
-__device__ inline void store_unswapped(const Problem& problem, float4 (&sums)[kPasses][kOctets], int first_token,
-                                       int first_channel, int lane) {
+__device__ inline void store_unswapped(const Problem& problem, float4 (&sums)[kPasses][kOctets],
+                                       const Transposer& transpose, int first_token, int first_channel, int lane) {
   const int token = first_token + lane / 4;
   if (problem.bias_type != DType::kNone || problem.token_offsets != nullptr) {
     add_channel_terms(problem, sums, token, first_channel + lane % 4 * 2);
   }
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    store_row<Out>(problem, sums[pass], false, token + 64 * pass, first_channel, lane);
-    store_row<Out>(problem, sums[pass], true, token + 64 * pass + 8, first_channel, lane);
+    store_row<Out>(problem, sums[pass], transpose, false, token + 64 * pass, first_channel, lane);
+    store_row<Out>(problem, sums[pass], transpose, true, token + 64 * pass + 8, first_channel, lane);
   }
 }
 

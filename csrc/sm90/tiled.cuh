@@ -14,34 +14,42 @@ namespace qlinear::hopper {
 template <typename T, typename Codes, int kTokens, int kBoxes>
 struct TiledBody {
   static constexpr int kOctets = kTokens / 8;
-  static constexpr bool kSplits = kTokens <= 128;
+  static constexpr bool kSplits = kTokens <= 128;  // more sums would leave no room for the stages
   static constexpr int kArrivals = 2;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kScratchBytes = 0;
   static constexpr int kBoxBytes = kTokens * kSwizzleBytes;
   static constexpr int kCodesOffset = kBoxes * kBoxBytes;
 
   __host__ __device__ static int groups_offset(int warps) { return kCodesOffset + warps * Codes::kBlockBytes; }
 
-  __device__ static void produce_weights(const Context& cta, const CUtensorMap&) {
+  __device__ static void produce_weights(const Context& cta, const Boxes&) {
     if (!cute::elect_one_sync()) return;
     const TiledWeight& weight = cta.problem.tiled;
-    cta.produce([&](Tile tile, int step, uint8_t* stage, Barrier& full) {
+    const CacheHint hint = cta.weight_hint();
+    cta.produce([&](Tile tile) {
       const int strips = min(cta.schedule.warps, cta.problem.strips - tile.strip);
       const int code_bytes = strips * Codes::kBlockBytes, group_bytes = strips * weight.block_group_bytes();
-      full.arrive_and_expect_tx(code_bytes + group_bytes);
-      copy_bulk(stage + kCodesOffset, weight.codes_at(step, tile.strip), code_bytes, full, cta.weight_hint());
-      copy_bulk(stage + groups_offset(cta.schedule.warps), weight.groups_at(step, tile.strip), group_bytes, full,
-                cta.weight_hint());
+      return [=, &cta, &weight](int step, uint8_t* stage, Barrier& full) {
+        full.arrive_and_expect_tx(code_bytes + group_bytes);
+        copy_bulk(stage + kCodesOffset, weight.codes_at(step, tile.strip), code_bytes, full, hint);
+        copy_bulk(stage + groups_offset(cta.schedule.warps), weight.groups_at(step, tile.strip), group_bytes, full,
+                  hint);
+      };
     });
   }
 
-  __device__ static void produce_activations(const Context& cta, const CUtensorMap& x) {
+  __device__ static void produce_activations(const Context& cta, const Boxes& x) {
     if (!cute::elect_one_sync()) return;
-    cta.produce([&](Tile tile, int step, uint8_t* stage, Barrier& full) {
-      full.arrive_and_expect_tx(kBoxes * box_rows(cta.problem.x, kTokens) * kSwizzleBytes);
+    cta.produce([&](Tile tile) {
+      return [tile, map = x.map_at(tile.token), bytes = x.bytes_at(tile.token)](int step, uint8_t* stage,
+                                                                                Barrier& full) {
+        full.arrive_and_expect_tx(kBoxes * bytes);
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        copy_box(stage + box * kBoxBytes, x, step * kStepColumns + box * kStepColumns / kBoxes, tile.token, full);
-      }
+        for (int box = 0; box < kBoxes; ++box) {
+          copy_box(stage + box * kBoxBytes, map, step * kStepColumns + box * kStepColumns / kBoxes, tile.token, full);
+        }
+      };
     });
   }
 

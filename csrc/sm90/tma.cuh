@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cutlass/arch/barrier.h>
 
+#include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
@@ -35,9 +36,9 @@ __device__ inline void copy_bulk(uint8_t* shared, const void* global, int bytes,
       : "memory");
 }
 
-__device__ inline void copy_box(uint8_t* shared, const CUtensorMap& map, int column, int row, Barrier& done,
+__device__ inline void copy_box(uint8_t* shared, const CUtensorMap* map, int column, int row, Barrier& done,
                                 CacheHint hint = CacheHint::EVICT_NORMAL) {
-  cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&done), uint64_t(hint), shared, column, row);
+  cute::SM90_TMA_LOAD_2D::copy(map, reinterpret_cast<uint64_t*>(&done), uint64_t(hint), shared, column, row);
 }
 
 // Writes `value` to the same shared address in another CTA of the cluster, and counts it on that CTA's `done`.
@@ -49,12 +50,8 @@ __device__ inline void send(const float4& value, float4* shared, Barrier& done, 
                : "memory");
 }
 
-// A box far taller than its matrix is slow, so it stops there. The rest of the tile keeps stale data, whose sums are
-// dropped.
-__host__ __device__ inline int box_rows(const Operand& operand, int tile_rows) { return min(operand.rows, tile_rows); }
-
 // Describes `operand` in swizzled boxes that are 128 bytes wide. Reads past its edges give zeros.
-inline CUtensorMap make_tensor_map(const Operand& operand, int tile_rows, int device) {
+inline CUtensorMap make_tensor_map(const Operand& operand, int box_rows, int device) {
   // Asking the runtime for the driver's function saves linking against libcuda, which build machines lack.
   static const auto encode = [] {
     void* function = nullptr;
@@ -66,7 +63,7 @@ inline CUtensorMap make_tensor_map(const Operand& operand, int tile_rows, int de
   const CUtensorMapDataType type = size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const cuuint64_t sizes[] = {cuuint64_t(operand.columns), cuuint64_t(operand.rows)};
   const cuuint64_t strides[] = {cuuint64_t(operand.stride) * size};
-  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / size), cuuint32_t(box_rows(operand, tile_rows))};
+  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / size), cuuint32_t(box_rows)};
   const cuuint32_t element_strides[] = {1, 1};
   CUtensorMap map;
   check_cuda(cudaSetDevice(device));  // binds the context, which a thread that has not used CUDA yet lacks
@@ -76,5 +73,23 @@ inline CUtensorMap make_tensor_map(const Operand& operand, int tile_rows, int de
   require(status == CUDA_SUCCESS, "the driver refused a tensor map");
   return map;
 }
+
+// An operand's boxes, one to a tile. Rows beyond its edge would take several times as long as real ones, so the last
+// box is cut short. The rest of that tile keeps stale data, whose sums are dropped.
+struct Boxes {
+  CUtensorMap first, last;
+  int rows, tile_rows;
+
+  Boxes() = default;
+  Boxes(const Operand& operand, int tile_rows, int device)
+      : first(make_tensor_map(operand, std::min(operand.rows, tile_rows), device)),
+        rows(operand.rows),
+        tile_rows(tile_rows) {
+    if (rows > tile_rows && rows % tile_rows != 0) last = make_tensor_map(operand, rows % tile_rows, device);
+  }
+
+  __device__ const CUtensorMap* map_at(int row) const { return row > 0 && rows - row < tile_rows ? &last : &first; }
+  __device__ int bytes_at(int row) const { return min(rows - row, tile_rows) * kSwizzleBytes; }
+};
 
 }  // namespace qlinear

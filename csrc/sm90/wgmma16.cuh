@@ -30,7 +30,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Element, typename Dequantizer::
     for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
       const uint8_t* stage = cta.stage(cursor);
       const uint8_t* record = stage + groups_offset;
-      const uint64_t x = describe_tile(stage);
+      const uint64_t x = cta.descriptor(cursor);
       cta.await(cursor);
       Codes codes;
       codes.load(stage + Base::kCodesOffset + warp * Codes::kBlockBytes, lane);

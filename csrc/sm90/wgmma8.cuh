@@ -25,8 +25,7 @@ struct Int4To<int8_t> {
   __device__ static uint32_t second(uint32_t word) { return mask_and_flip(word, 0xf0f0f0f0u, 0x80808080u); }
 };
 
-// An e4m3 byte below 16 is worth byte / 512. So a code's two's complement is its own byte if the code is
-// not negative, and 0x90 minus that if it is.
+// An e4m3 byte below 16 is worth byte / 512, so a code needs only its magnitude and its sign.
 template <>
 struct Int4To<e4m3> {
   static constexpr float kUnit = 1.0f / 512;
@@ -35,9 +34,7 @@ struct Int4To<e4m3> {
 
   // The same codes twice: in the low nibbles of `low`, and in the high ones of `high`.
   __device__ static uint32_t convert(uint32_t low, uint32_t high) {
-    const uint32_t nibbles = mask_and_flip(low, 0x0f0f0f0fu, 0x08080808u);
-    const uint32_t not_negative = permute_bytes(high, 0, 0xba98);
-    return (nibbles & not_negative) | ((0x90909090u - nibbles) & ~not_negative);
+    return __vabsdiffu4(low & 0x0f0f0f0fu, 0x08080808u) | (~high & 0x80808080u);
   }
 };
 
@@ -47,55 +44,90 @@ struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr bool kWide = kTokens > 64;
-  // A wide tile takes its tokens in two passes, which share the converted weights and one set of StepSums.
-  static constexpr int kPassOctets = kTokens > 128 ? kOctets / 2 : kOctets;
+  // Beyond 128 tokens a tile is taken in passes, which share the converted weights. While one warpgroup scales a pass,
+  // the other has the tensor cores. int8 sums take twice as long to scale, so there each also runs one pass ahead.
+  static constexpr int kAhead = kTokens > 128 && std::is_same_v<X, int8_t>;
+  static constexpr int kPasses = kAhead ? kTokens / 64 : kTokens > 128 ? 2 : 1;
+  static constexpr int kPassOctets = kOctets / kPasses;
 
-  __device__ static void consume(const Context& cta, int warp, int lane) {
-    const TiledWeight& weight = cta.problem.tiled;
-    const TileOrder& tiles = cta.schedule.tiles;
-    const int groups_offset = Base::groups_offset(cta.schedule.warps) + warp * weight.group_bytes;
-    await_previous_kernel();
+  __device__ static void convert(Fragment& a, const Int4& codes, int quarter) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t word = codes.words[2 * quarter + i / 2];
+      a[i] = i % 2 ? Int4To<X>::second(word) : Int4To<X>::first(word);
+    }
+    fence_registers(a);
+  }
 
-    RingCursor cursor;
-    for (int index = cta.first_tile; index < tiles.count(); index += cta.schedule.workers) {
-      const Tile tile = tiles[index];
-      const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
-      float4 sums[kOctets] = {};
+  template <DType kScaleType>
+  __device__ static void multiply_tile(float4 (&sums)[kOctets], const Context& cta, RingCursor& cursor, int warp,
+                                       int lane) {
+    const int scales_offset = Base::groups_offset(cta.schedule.warps) + warp * kStripChannels * size_of(kScaleType);
+    Int4 codes;
+    const auto load_codes = [&] {
+      cta.await(cursor);
+      codes.load(cta.stage(cursor) + Base::kCodesOffset + warp * Int4::kBlockBytes, lane);
+    };
+
+    load_codes();
 #pragma unroll 1
-      for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
-        const uint8_t* stage = cta.stage(cursor);
-        const uint64_t x = describe_tile(stage);
-        cta.await(cursor);
-        Int4 codes;
-        codes.load(stage + Base::kCodesOffset + warp * Int4::kBlockBytes, lane);
-        const float2 scales = load_float_pair(stage + groups_offset, weight.scale_type, lane / 4);
-        Fragment a[4];
+    for (int step = cta.first_step; step < cta.end_step; ++step) {
+      const RingCursor current = cursor;
+      cursor.advance(cta.schedule.stages);
+      const uint64_t x = cta.descriptor(current);
+      Fragment a[4];
+      float2 scales;
+      StepSums<X, kPassOctets> partials[1 + kAhead];
+
+      const auto start = [&](int pass) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const uint32_t word = codes.words[2 * j + i / 2];
-            a[j][i] = i % 2 ? Int4To<X>::second(word) : Int4To<X>::first(word);
-          }
-          fence_registers(a[j]);
+          const bool converts = pass == 0 && kPasses > 1;  // under cover of the wgmma before
+          if (converts) convert(a[j], codes, j);
+          if (converts || j == 0) cute::warpgroup_arrive();
+          mma<X>(partials[pass & kAhead].values, a[j], x + (pass * kPassOctets * 8 * kSwizzleBytes + j * 32) / 16,
+                 j > 0);
         }
+        cute::warpgroup_commit_batch();
+      };
+      const auto finish = [&](int pass) {
+        auto& partial = partials[pass & kAhead];
+        fence_registers(partial.values);
+#pragma unroll
+        for (int j = 0; j < kPassOctets; ++j) accumulate(sums[pass * kPassOctets + j], partial[j], scales);
+        fence_registers(sums);  // or the next pass starts first, and needs another set of registers
+      };
 
-        // While this warpgroup converts or scales, the other has the tensor cores.
 #pragma unroll
-        for (int first = 0; first < kOctets; first += kPassOctets) {
-          StepSums<X, kPassOctets> partial;
-          cute::warpgroup_arrive();
+      for (int j = 0; j < 4 && kPasses == 1; ++j) convert(a[j], codes, j);
+      start(0);
+      scales = load_float_pair(cta.stage(current) + scales_offset, kScaleType, lane / 4);
 #pragma unroll
-          for (int j = 0; j < 4; ++j)
-            mma<X>(partial.values, a[j], x + (first * 8 * kSwizzleBytes + j * 32) / 16, j > 0);
-          cute::warpgroup_commit_batch();
-          partial.await();
-          if (first + kPassOctets == kOctets) cta.release(cursor.stage);
-#pragma unroll
-          for (int octet = 0; octet < kPassOctets; ++octet) accumulate(sums[first + octet], partial[octet], scales);
-          fence_registers(sums);  // or the next pass starts first, and needs a third set of registers
-        }
+      for (int pass = 1; pass < kPasses; ++pass) {
+        if (kAhead) start(pass);
+        cute::warpgroup_wait<kAhead>();
+        finish(pass - 1);
+        if (!kAhead) start(pass);
       }
+      if (step + 1 < cta.end_step) load_codes();
+      cute::warpgroup_wait<0>();
+      cta.release(current.stage);
+      finish(kPasses - 1);
+    }
+  }
+
+  __device__ static void consume(const Context& cta, int warp, int lane) {
+    await_previous_kernel();
+    RingCursor cursor;
+    for (int index = cta.first_tile; index < cta.schedule.tiles.count(); index += cta.schedule.workers) {
+      const Tile tile = cta.schedule.tiles[index];
+      const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
+      float4 sums[kOctets] = {};
+      // A loop for each type, since every instruction in it competes with the scaling.
+      const DType type = cta.problem.tiled.scale_type;
+      if (type == DType::kBFloat16) multiply_tile<DType::kBFloat16>(sums, cta, cursor, warp, lane);
+      else if (type == DType::kFloat16) multiply_tile<DType::kFloat16>(sums, cta, cursor, warp, lane);
+      else multiply_tile<DType::kFloat32>(sums, cta, cursor, warp, lane);
       Base::store(cta, output, sums, {1 / Int4To<X>::kUnit, 1 / Int4To<X>::kUnit}, warp, lane);
     }
   }

@@ -9,7 +9,7 @@ from qlinear.kernels.layout import Layout, Scope, Type
 from qlinear.kernels.tiling import STEP, STRIP
 
 SPLITS = (1, 2, 3, 4, 6, 8)
-WIDEST_SPLIT_TILE = 128  # tokens; a wider tile's sums leave no room for the pipeline
+LARGEST_SPLIT_TILE = 128  # tokens; more sums would leave no room for the stages
 RESERVED_BYTES = 1024  # of shared memory, which the driver adds to every CTA
 PLAIN_BLOCK_BYTES = STRIP * (STEP + 4)  # with a float32 scale for each row
 
@@ -95,11 +95,6 @@ class Kernel(NamedTuple):
         )
 
     @property
-    def x_bytes(self) -> int:
-        """Of one token and step."""
-        return STEP * (2 if self.instance.streams or self.instance.family == "wgmma16" else 1)
-
-    @property
     def name(self) -> str:
         """Such as stream-32x8-w8 or wgmma16-128x64-k4-solo; docs/kernels.md explains the parts."""
         parts = [self.instance.family, f"{self.strips * STRIP}x{self.tokens}"]
@@ -116,15 +111,17 @@ class Kernel(NamedTuple):
         """Follows the launchers, which add stages while there is room, and the kernels' launch bounds."""
         instance, weights = self.instance, self.strips * shape.block_bytes
         if instance.streams:
-            stage = self.warps * (-(-weights // 128) * 128 + min(m, self.tokens) * self.x_bytes)
-            fixed, most = self.warps * 64, min(4, -(-shape.steps // self.warps))
+            fused, x = instance.family == "fused", min(m, self.tokens) * instance.x_bytes
+            stage = self.warps * (-(-weights // 128) * 128 + x * (not fused))
+            fixed, most = self.warps * 64 + fused * shape.steps * (x + 32), min(4, -(-shape.steps // self.warps))
         else:
-            stage = -(-(weights + self.tokens * (self.x_bytes + 4 * (not shape.tiled))) // 1024) * 1024
+            stage = -(-(weights + self.tokens * (instance.x_bytes + 4 * (not shape.tiled))) // 1024) * 1024
             fixed, most = -(-self.warps * self.tokens // 8 // self.splits) * (self.splits - 1) * 512 + 264, 16
+            fixed += self.warps * 512 * (instance.family == "unswapped")
         whole = gpu.shared_bytes + RESERVED_BYTES
         stages = max(2, min(most, (whole // self.residents - RESERVED_BYTES - fixed) // stage))
         shared_bytes = stages * stage + fixed
-        lean = (instance.family, instance.codes, instance.tokens) == ("stream", "Int4", 8) and instance.channels <= 32
+        lean = instance.streams and instance.codes == "Int4" and instance.tokens <= 8 and instance.channels <= 32
         by_registers = max(instance.warps) * (2 if lean else 1) // self.warps
         return Footprint(stages, shared_bytes, min(by_registers, whole // (shared_bytes + RESERVED_BYTES)))
 
@@ -148,7 +145,7 @@ def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
 
 
 def _launch_shapes(instance: Instance) -> Iterator[Kernel]:
-    can_split = not instance.channels and instance.tokens <= WIDEST_SPLIT_TILE
+    can_split = not instance.channels and instance.tokens <= LARGEST_SPLIT_TILE
     for warps in instance.warps:
         for splits in SPLITS if can_split else (1,):
             shared = Kernel(instance, warps, splits, 2)

@@ -13,46 +13,47 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 # In microseconds, as `evals/tune.py` fits them to an H100. A unit is 16 rows of a tile by one step. Each family has:
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
-    "dram_per_mb": 0.331,
-    "l2_per_kb": 0.00595,  # into one SM
-    "overlap": 2.44,  # how sharply the slower of two concurrent activities hides the faster
-    "cold_start": 0.301,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.298,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "fetch": 0.419,  # from freeing a stage to having it filled again
-    "warp": 0.0427,  # setting up one warp of a streaming kernel, and adding its sums
-    "plain_per_mb": 0.0541,  # what a streaming kernel adds to gather a row-major weight
-    "store": 0.00872,  # per 16 x 8 sums
-    "exchange": 0.0206,  # the same, where they cross a cluster
-    "split": 0.527,  # launching a cluster and waiting for it
-    "quantize": 1.14,  # a separate kernel for the activations
-    "quantize_warp": 0.0455,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused_step": 0.218,  # latency of quantizing one step in the GEMM
-    "fused_pair": 0.0463,  # the work of it, per two tokens
-    "fused_token": 0.168,  # finding a token's scale there
-    "stream_start": 2.34,
-    "stream_step": 0.262,
-    "stream_unit": 0.0122,
-    "stream_octet": 0.0107,
-    "wgmma16_start": 2.92,
-    "wgmma16_step": 0.147,
-    "wgmma16_unit": 0.0271,
-    "wgmma16_octet": 0.00364,
-    "wgmma8_e4m3_start": 2.9,
-    "wgmma8_e4m3_step": 0.254,
-    "wgmma8_e4m3_unit": 0.0355,
-    "wgmma8_e4m3_octet": 0.00254,
-    "wgmma8_int8_start": 3.0,
-    "wgmma8_int8_step": 0.143,
-    "wgmma8_int8_unit": 0.0203,
-    "wgmma8_int8_octet": 0.00352,
-    "swapped_start": 2.43,
-    "swapped_step": 0.141,
-    "swapped_unit": 0.0245,
-    "swapped_octet": 0.00421,
-    "unswapped_start": 2.65,
-    "unswapped_step": 0.119,
-    "unswapped_unit": 0.0249,
-    "unswapped_octet": 0.00207,
+    "dram_per_mb": 0.309,
+    "l2_per_kb": 0.00637,  # into one SM
+    "overlap": 2.33,  # how sharply the slower of two concurrent activities hides the faster
+    "cold_start": 0.154,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.272,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "fetch": 0.412,  # from freeing a stage to having it filled again
+    "warp": 0.0343,  # setting up one warp of a streaming kernel, and adding its sums
+    "stream_per_mb": 0.0238,  # what a streaming kernel's small copies add
+    "plain_per_mb": 0.0365,  # and what it adds to gather a row-major weight
+    "store": 0.00738,  # per 16 x 8 sums
+    "exchange": 0.027,  # the same, where they cross a cluster
+    "split": 0.366,  # launching a cluster and waiting for it
+    "quantize": 0.861,  # a separate kernel for the activations
+    "quantize_warp": 0.0208,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused": 0.538,  # finding the scales in the GEMM instead
+    "fused_piece": 0.137,  # the latency there of quantizing two steps of a token
+    "fused_warp": 0.0293,  # and the work of it
+    "stream_start": 2.31,
+    "stream_step": 0.247,
+    "stream_unit": 0.013,
+    "stream_octet": 0.0103,
+    "wgmma16_start": 2.99,
+    "wgmma16_step": 0.161,
+    "wgmma16_unit": 0.0286,
+    "wgmma16_octet": 0.00352,
+    "wgmma8_e4m3_start": 2.82,
+    "wgmma8_e4m3_step": 0.197,
+    "wgmma8_e4m3_unit": 0.0322,
+    "wgmma8_e4m3_octet": 0.00227,
+    "wgmma8_int8_start": 2.89,
+    "wgmma8_int8_step": 0.0828,
+    "wgmma8_int8_unit": 0.0182,
+    "wgmma8_int8_octet": 0.00288,
+    "swapped_start": 2.89,
+    "swapped_step": 0.112,
+    "swapped_unit": 0.0201,
+    "swapped_octet": 0.00397,
+    "unswapped_start": 2.68,
+    "unswapped_step": 0.096,
+    "unswapped_unit": 0.00674,
+    "unswapped_octet": 0.00186,
 }
 
 
@@ -86,11 +87,11 @@ def contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
 
 
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
-    """Microseconds for one call."""
+    """Microseconds for one call. The fit passes arrays as costs, so none may be compared, or changed in place."""
     family = kernel.instance.family
     prefix = {"fused": "stream", "wgmma8": f"wgmma8_{TYPE_NAMES[shape.quantizes_to]}"}.get(family, family)
     start, step, unit, octet = (costs[f"{prefix}_{name}"] for name in ("start", "step", "unit", "octet"))
-    units, octets, tokens = kernel.strips, kernel.tokens // 8, min(m, kernel.tokens)
+    units, octets, tokens = kernel.strips, -(-kernel.tokens // 8), min(m, kernel.tokens)
     if family == "unswapped":
         units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
     steps = -(-shape.steps // kernel.splits)
@@ -101,32 +102,33 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     after_quantizer = shape.quantizes_to != Type.NONE and family != "fused"
     load = rounds + (costs["crowding"] if after_quantizer and rounds < residents else 0)
     waves, prefetches = -(-rounds // residents), rounds < residents
-    per_mb = costs["dram_per_mb"]
+    per_mb, extra = costs["dram_per_mb"], 0.0
 
     def concurrent(*times: float) -> float:
-        return float(sum(time ** costs["overlap"] for time in times) ** (1 / costs["overlap"]))
+        return sum(time ** costs["overlap"] for time in times) ** (1 / costs["overlap"])  # type: ignore[no-any-return]
 
     if kernel.instance.streams:
         work = units * (unit + octets * octet)
-        start += rounds * kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
-        per_mb += (not shape.tiled) * costs["plain_per_mb"]
+        extra += rounds * kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
+        per_mb = per_mb + costs["stream_per_mb"] + (not shape.tiled) * costs["plain_per_mb"]
         if family == "fused":
-            work += -(-tokens // 2) * costs["fused_pair"]
-            step += costs["fused_step"]
-            start += rounds * tokens * costs["fused_token"]
+            pieces = tokens * -(-steps // (2 * kernel.warps))
+            extra += rounds * (
+                costs["fused"] + pieces * concurrent(costs["fused_piece"], kernel.warps * costs["fused_warp"])
+            )
         latency = waves * -(-steps // kernel.warps) * (step + 4 * work)
     else:
         work = units * concurrent(unit, octets * octet)
         if kernel.splits > 1:
-            start += costs["split"] + load * units * octets * costs["exchange"]
+            extra += costs["split"] + load * units * octets * costs["exchange"]
         else:  # one CTA takes tile after tile
-            start += load * units * octets * costs["store"]
+            extra += load * units * octets * costs["store"]
             waves, prefetches = rounds, residents > 1
         latency = waves * steps * concurrent(step + 2 * octets * octet, (costs["fetch"] + work) / stages)
     if after_quantizer:
-        start += costs["quantize"] + m * shape.steps * (2 * STEP + kernel.x_bytes) / 1e6 * costs["dram_per_mb"]
+        extra += costs["quantize"] + m * shape.steps * (2 * STEP + kernel.instance.x_bytes) / 1e6 * costs["dram_per_mb"]
 
     dram = shape.strips * shape.steps * shape.block_bytes / 1e6 * per_mb
-    fetched = kernel.strips * shape.block_bytes + tokens * kernel.x_bytes
+    fetched = kernel.strips * shape.block_bytes + tokens * kernel.instance.x_bytes
     busy = concurrent(load * steps * work, latency, load * steps * fetched / 1e3 * costs["l2_per_kb"])
-    return start + concurrent(dram, busy) + (not prefetches) * costs["cold_start"] * dram / (dram + busy)
+    return start + extra + concurrent(dram, busy) + (not prefetches) * costs["cold_start"] * dram / (dram + busy)

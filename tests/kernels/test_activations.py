@@ -98,7 +98,7 @@ def test_long_sums_do_not_drift(device, scheme):
     for kernel, error in by_kernel.items():
         assert (error.abs() <= 2.0 ** exact.log2().floor() * torch.finfo(BF16).eps).all(), kernel
     (short, short_errors), (long, long_errors) = errors(1024, FP16), errors(16384, FP16)
-    for kernel in long_errors.keys() - {None} or {None}:  # unforced, K could change the family
+    for kernel in (long_errors.keys() & short_errors.keys()) - {None} or {None}:  # unforced, K could change the family
         assert abs((long_errors[kernel] / long).mean() - (short_errors[kernel] / short).mean()) < 2**-14, kernel
 
 

@@ -58,10 +58,10 @@ def test_a_plan_is_looked_up_by_its_ranges():
     small, large = kernels["stream-32x8-w8"], kernels["wgmma16-128x128-k2-solo"]
     ranges = [(1, small), (9, large)]
     assert [plan.look_up(ranges, m) for m in (8, 9)] == [small, large]
-    assert plan.encode(ranges) == "1 stream_32x8 8 1 2\n9 wgmma16_128 8 2 1"
+    assert plan.encode(ranges) == "1 stream_32x8 8 1 2;9 wgmma16_128 8 2 1"
 
 
-@pytest.mark.parametrize(("m", "family"), [(32, "swapped"), (4096, "unswapped")])
+@pytest.mark.parametrize(("m", "family"), [(8, "swapped"), (4096, "unswapped")])
 def test_fp8_swaps_its_operands_for_small_m_only(m, family):
     assert plan.look_up(choose_kernels(H100, shape("fp8-block")), m).instance.family == family
 

@@ -1,0 +1,47 @@
+// Asks L2 for the weights that a GEMM will read first, from the kernel before it.
+#pragma once
+
+#include <algorithm>
+
+#include "common/problem.h"
+
+namespace qlinear {
+
+// The first steps of a weight, as evenly spaced pieces.
+struct WeightHead {
+  static constexpr int kBytes = 4 << 20;  // what memory delivers while a kernel starts
+  static constexpr int kCtas = 32;
+  static constexpr int kTiledPieceBytes = 4096;
+
+  const uint8_t* data;
+  int64_t stride;
+  int pieces, piece_bytes;
+  int ctas;  // that share the work; none by default
+
+  WeightHead() = default;
+
+  explicit WeightHead(const Problem& problem) : ctas(kCtas) {
+    if (const Operand& plain = problem.plain; plain.data != nullptr) {
+      data = static_cast<const uint8_t*>(plain.data);
+      stride = plain.stride;
+      piece_bytes = std::min(plain.columns, round_up(ceil_div(kBytes, plain.rows), kStepColumns));
+      pieces = std::min(plain.rows, ceil_div(kBytes, piece_bytes));
+    } else {
+      data = problem.tiled.codes;
+      stride = piece_bytes = kTiledPieceBytes;
+      const int64_t extent = problem.tiled.codes_at(problem.steps - 1, problem.strips) - data;
+      pieces = std::min<int64_t>(kBytes, extent) / piece_bytes;
+    }
+  }
+
+  __device__ void prefetch(int cta) const {
+#if __CUDA_ARCH__ >= 900
+    for (int piece = threadIdx.x * ctas + cta; piece < pieces; piece += blockDim.x * ctas) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + piece * stride), "r"(piece_bytes)
+                   : "memory");
+    }
+#endif
+  }
+};
+
+}  // namespace qlinear
