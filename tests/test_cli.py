@@ -23,6 +23,7 @@ def test_bench_prints_and_saves_what_it_measured(tmp_path, capsys):
     assert capsys.readouterr().out.splitlines()[1:] == [HEADING, *map(str, rows)]
     assert [(row.scheme, row.m) for row in rows] == [("w4a16", 1), ("w4a16", 200), ("w8a8-int8", 1), ("w8a8-int8", 200)]
     assert all(0.001 < row.error < (0.003 if row.scheme == "w4a16" else 0.013) for row in rows)
+    assert [row.pytorch_microseconds is not None for row in rows] == [True, True, False, True]  # int8 needs M > 16
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 

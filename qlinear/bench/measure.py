@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from qlinear.bench.pytorch_kernels import pytorch_microseconds
 from qlinear.bench.timing import cold_copies, microseconds, random_linear, size_in_bytes
 from qlinear.layer import QuantLinear
 from qlinear.quantize.model import linear_shapes
@@ -13,7 +14,7 @@ from qlinear.scheme import Scheme
 
 HEADING = (
     f"{'scheme':<12}{'N x K':>14}{'M':>6}{'error':>9}{'us':>10}{'GB/s':>7}{'TFLOPS':>8}{'bf16 us':>10}{'speed-up':>10}"
-    "  kernel"
+    f"{'torch us':>10}  kernel"
 )
 
 
@@ -28,16 +29,18 @@ class Row(NamedTuple):
     teraflops: float
     bf16_microseconds: float
     kernel: str
+    pytorch_microseconds: float | None = None  # of its own kernel for the scheme
 
     @property
     def speedup(self) -> float:
         return self.bf16_microseconds / self.microseconds
 
     def __str__(self) -> str:
+        rival = "-" if self.pytorch_microseconds is None else f"{self.pytorch_microseconds:.1f}"
         return (
             f"{self.scheme:<12}{f'{self.n}x{self.k}':>14}{self.m:>6}{self.error:>9.4f}{self.microseconds:>10.1f}"
             f"{self.gigabytes_per_second:>7.0f}{self.teraflops:>8.1f}{self.bf16_microseconds:>10.1f}"
-            f"{self.speedup:>9.2f}x  {self.kernel}"
+            f"{self.speedup:>9.2f}x{rival:>10}  {self.kernel}"
         )
 
 
@@ -67,4 +70,5 @@ def measure(schemes: Sequence[Scheme], n: int, k: int, batches: Sequence[int], s
             error = float((layer(x) - exact).norm() / exact.norm())
             moved = size_in_bytes(layer) + 2 * m * (k + n)
             rates = (moved / time / 1e3, 2 * m * n * k / time / 1e6)
-            yield Row(scheme.name, n, k, m, error, time, *rates, baselines[m], layer.kernel_for(x))
+            rival = pytorch_microseconds(scheme, n, x, spaced)
+            yield Row(scheme.name, n, k, m, error, time, *rates, baselines[m], layer.kernel_for(x), rival)

@@ -1,4 +1,4 @@
-"""Measure error, time, GB/s and TFLOPS on this GPU, beside bf16."""
+"""Measure error, time, GB/s and TFLOPS on this GPU, beside bf16 and PyTorch's own kernels."""
 
 import argparse
 import json
