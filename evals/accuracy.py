@@ -1,6 +1,7 @@
 """Quantizes small models, and measures KL and lm-eval's tasks. A rerun does only what is missing."""
 
 import argparse
+import copy
 import json
 import time
 from pathlib import Path
@@ -25,7 +26,7 @@ ROWS = {  # name: (scheme, whether calibrated)
     "w4a8-int8": ("w4a8-int8", True),
     "fp8-block": ("fp8-block", False),
 }
-BATCH_SIZES = {"gsm8k": 128, "lambada_openai": 128, "wikitext": 2}
+BATCH_SIZES = {"gsm8k": 64, "lambada_openai": 64, "wikitext": 2}
 WINDOWS, LENGTH, GROUP_SIZE = 16, 512, 64
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -38,16 +39,37 @@ def held_out_windows(model: str, data_dir: Path) -> list[list[int]]:
     return [tokens[start : start + LENGTH] for start in starts]
 
 
-def gpu_from_cpu(checkpoint: str | Path, windows: list[list[int]], reference: list[Tensor]) -> dict[str, float]:
-    """How far the model in bf16 on the GPU, plain and accelerated, lies from its float32 logits on the CPU."""
-    if not torch.cuda.is_available():
-        return {}
+def float_logits(model: str, windows: list[list[int]]) -> list[Tensor]:
+    original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return list(logits_of(original.to(DEVICE), windows))
+
+
+def on_gpu(checkpoint: str | Path, windows: list[list[int]], original: list[Tensor]) -> dict[str, float]:
+    """The same KL in bf16 through the kernels, plain and accelerated; and how far any one layer is from the CPU's."""
     model = qlinear.from_pretrained(checkpoint, dtype=torch.bfloat16, device_map="cuda")
-    found = {"gpu_from_cpu": divergence(reference, logits_of(model, windows)).kl}
+    found = {
+        "gpu_kl": divergence(original, logits_of(model, windows)).kl,
+        "layer_error": layer_error(model, windows[0]),
+    }
     if model_obstacle(model) is None:
         qlinear.accelerate(model)
-        found["accelerated_from_cpu"] = divergence(reference, (decoded_logits(model, one) for one in windows)).kl
+        found["accelerated_kl"] = divergence(original, (decoded_logits(model, one) for one in windows)).kl
     return found
+
+
+def layer_error(model: Any, window: list[int]) -> float:
+    """The largest relative L2 distance of a layer's output from the CPU reference's, given the same real input."""
+    errors = [0.0]
+
+    def compare(layer: Any, inputs: tuple[Tensor], y: Tensor) -> None:
+        exact = copy.deepcopy(layer).cpu().forward(inputs[0].float().cpu())
+        errors.append(float((y.cpu() - exact).norm() / exact.norm()))
+
+    hooks = [one.register_forward_hook(compare) for one in model.modules() if isinstance(one, qlinear.QuantLinear)]
+    next(logits_of(model, [window]))
+    for hook in hooks:
+        hook.remove()
+    return max(errors)
 
 
 @torch.no_grad()
@@ -61,8 +83,7 @@ def decoded_logits(model: Any, window: list[int]) -> Tensor:
 def measure_float(model: str, data_dir: Path) -> dict[str, float]:
     """What bf16 alone costs: the yardstick for the kernels."""
     windows = held_out_windows(model, data_dir)
-    original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    return gpu_from_cpu(model, windows, list(logits_of(original, windows)))
+    return on_gpu(model, windows, float_logits(model, windows))
 
 
 def measure_kl(model: str, folder: Path, row: str, data_dir: Path) -> dict[str, float]:
@@ -72,10 +93,9 @@ def measure_kl(model: str, folder: Path, row: str, data_dir: Path) -> dict[str, 
     qlinear.quantize_checkpoint(model, folder, scheme, group_size=size, calibration=text, overwrite=True)
     seconds, windows = time.perf_counter() - started, held_out_windows(model, data_dir)
 
-    original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(DEVICE)
-    reference = list(logits_of(qlinear.from_pretrained(folder, dtype=torch.float32), windows))  # on the CPU
-    found = divergence(logits_of(original, windows), reference)._asdict()
-    return found | {"seconds": seconds} | gpu_from_cpu(folder, windows, reference)
+    original, reference = float_logits(model, windows), qlinear.from_pretrained(folder, dtype=torch.float32)
+    found = divergence(original, logits_of(reference, windows))._asdict() | {"seconds": seconds}  # on the CPU
+    return found | (on_gpu(folder, windows, original) if DEVICE == "cuda" else {})
 
 
 def measure_task(checkpoint: str, task: str, data_dir: Path, flags: list[str]) -> dict[str, Any]:

@@ -14,12 +14,12 @@ import transformers
 import qlinear
 from evals.loading import SIZES, write_case
 
-SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_key_value_heads": 8, "vocab_size": 1024}
+SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_key_value_heads": 8}
 WORDS = 1024
 
 
 def write_model(folder: Path, sizes: dict[str, int], layers: int) -> None:
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=layers, dtype="bfloat16")
+    config = transformers.LlamaConfig(**sizes | {"vocab_size": WORDS}, num_hidden_layers=layers, dtype="bfloat16")
     with torch.device("meta"):
         shapes = {name: one.shape for name, one in transformers.LlamaForCausalLM(config).state_dict().items()}
     write_case(folder, config, shapes, None, "packed")

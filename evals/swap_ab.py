@@ -1,44 +1,59 @@
 """What swapping the operands gains for FP8: the heuristic's choice against the best unswapped kernel."""
 
-import statistics
+import functools
+import itertools
+from statistics import geometric_mean
 
 import torch
 
 from qlinear import QuantLinear
 from qlinear.bench.timing import cold_copies, microseconds, random_linear
 
-LAYERS = {  # (N, K) of qkv, o, gate and up, down
-    "Llama-2-7B": ((12288, 4096), (4096, 4096), (22016, 4096), (4096, 11008)),
-    "Mistral-7B": ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)),
+LAYERS = {  # (N, K) of a block's layers
+    "separate": {  # q, k, v, o, gate, up and down, as transformers has them
+        "Llama-2-7B": [*[(4096, 4096)] * 4, *[(11008, 4096)] * 2, (4096, 11008)],
+        "Mistral-7B": [*[(4096, 4096), (1024, 4096)] * 2, *[(14336, 4096)] * 2, (4096, 14336)],
+    },
+    "merged": {  # qkv, o, gate and up, and down, as vLLM and qlinear.accelerate have them
+        "Llama-2-7B": [(12288, 4096), (4096, 4096), (22016, 4096), (4096, 11008)],
+        "Mistral-7B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
+    },
 }
+SCHEMES = ("fp8-block", "fp8-channel")
 BATCHES = (1, 4, 8, 16, 32, 48, 64)
 
 
-def speedups(scheme: str, n: int, k: int) -> list[float]:
+@functools.cache
+def times(scheme: str, n: int, k: int) -> dict[int, tuple[float, float]]:
+    """For each M, the microseconds of the chosen kernel and of the best unswapped one."""
     layers = cold_copies(QuantLinear.from_float(random_linear(n, k), scheme))
     inputs = [torch.randn(m, k, device="cuda", dtype=torch.bfloat16) for m in BATCHES]
 
-    def times(kernel: str | None) -> list[float]:
+    def of_kernel(name: str | None) -> list[float]:
         for layer in layers:
-            layer.force_kernel(kernel)
+            layer.force_kernel(name)
         return [microseconds(layers, x) for x in inputs]
 
-    unswapped = [times(name) for name in layers[0].available_kernels() if name.startswith("unswapped")]
-    return [min(others) / chosen for chosen, *others in zip(times(None), *unswapped, strict=True)]
+    unswapped = [of_kernel(name) for name in layers[0].available_kernels() if name.startswith("unswapped")]
+    return {m: (chosen, min(others)) for m, chosen, *others in zip(BATCHES, of_kernel(None), *unswapped, strict=True)}
 
 
 @torch.no_grad()
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}: the best unswapped kernel's time over the chosen one's, geometric means")
-    print(f"{'':<24}" + "".join(f"{f'M={m}':>7}" for m in BATCHES) + f"{'all':>7}")
-    for scheme in ("fp8-block", "fp8-channel"):
-        for model, layers in LAYERS.items():
-            by_batch = map(statistics.geometric_mean, zip(*(speedups(scheme, n, k) for n, k in layers), strict=True))
-            means = list(by_batch)
-            print(
-                f"{scheme:<12}{model:<12}"
-                + "".join(f"{mean:>7.2f}" for mean in (*means, statistics.geometric_mean(means)))
-            )
+    print(f"{'':<34}" + "".join(f"{f'M={m}':>7}" for m in BATCHES) + f"{'all':>7}")
+    for form, models in LAYERS.items():
+        overall = []
+        for scheme, (model, layers) in itertools.product(SCHEMES, models.items()):
+            pairs = [times(scheme, n, k) for n, k in layers]
+            means = [geometric_mean(pair[m][1] / pair[m][0] for pair in pairs) for m in BATCHES]
+            overall += means
+            print(f"{form:<10}{scheme:<12}{model:<12}" + "".join(f"{x:>7.3f}" for x in (*means, geometric_mean(means))))
+        print(f"{form:<10}in all: {geometric_mean(overall):.3f}")
+    print("\nMicroseconds, chosen/unswapped")
+    shapes = sorted({shape for models in LAYERS.values() for layers in models.values() for shape in layers})
+    for scheme, (n, k) in itertools.product(SCHEMES, shapes):
+        print(f"{scheme:<12}{n:>6}x{k:<6}", *(f"{a:5.1f}/{b:<5.1f}" for a, b in times(scheme, n, k).values()))
 
 
 if __name__ == "__main__":

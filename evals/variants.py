@@ -1,0 +1,81 @@
+"""What a layer's options, ragged sizes and odd batches cost, against the plain case beside them."""
+
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+from qlinear import QuantLinear
+from qlinear.bench.timing import cold_copies, microseconds, size_in_bytes
+from qlinear.scheme import load_scheme
+from qlinear.weight import E4M3
+
+LAYERS = ((4096, 4096), (14336, 4096), (5120, 13824))
+REGIMES = {"decode": (1, 16), "batch": (64, 256), "prefill": (2048,)}
+INT4_VARIANTS: dict[str, dict[str, Any]] = {
+    "zero points": {"zeros": True},
+    "groups of 64": {"group_size": 64},
+    "groups of 32": {"group_size": 32},
+    "act-order": {"act_order": True},
+}
+VARIANTS: dict[str, dict[str, Any]] = {"fp16": {"dtype": torch.float16}, "ragged": {"trim": 40}}
+NEIGHBOURS = ((17, 24), (33, 40), (65, 96), (129, 160), (257, 288), (1025, 1088), (4095, 4096))
+
+
+def random_layer(
+    scheme: str,
+    n: int,
+    k: int,
+    dtype: torch.dtype = torch.bfloat16,
+    trim: int = 0,
+    zeros: bool = False,
+    act_order: bool = False,
+    **options: int,
+) -> QuantLinear:
+    """`trim` comes off both N and K."""
+    n, k, preset = n - trim, k - trim, load_scheme(scheme, **options)
+    values = 2.5 * torch.randn(n, k, device="cuda")
+    values = (20 * values).to(E4M3) if preset.weights == "e4m3" else values.round().clamp(-8, 7).to(torch.int8)
+    shape = -(-n // preset.block_rows), -(-k // preset.group_size) if preset.group_size > 0 else 1
+    scales = ((torch.rand(shape, device="cuda") + 0.5) / 1000).to(dtype)
+    points = torch.randint(-2, 2, shape, device="cuda", dtype=torch.int8) if zeros else None
+    g_idx = torch.randperm(k, device="cuda") // preset.group_size if act_order else None
+    return QuantLinear.from_quantized(values, scales, points, scheme=preset, g_idx=g_idx)
+
+
+def times(layer: QuantLinear, batches: tuple[int, ...]) -> list[float]:
+    layers, k = cold_copies(layer), layer.in_features
+    return [microseconds(layers, torch.randn(m, k, device="cuda", dtype=layer.weight.dtype)) for m in batches]
+
+
+def show_variants(scheme: str) -> None:
+    plain = [random_layer(scheme, n, k) for n, k in LAYERS]
+    for name, options in (VARIANTS | (INT4_VARIANTS if scheme.startswith("w4") else {})).items():
+        pairs = [(random_layer(scheme, n, k, **options), layer) for (n, k), layer in zip(LAYERS, plain, strict=True)]
+        ratios = [geometric_mean(size_in_bytes(varied) / size_in_bytes(layer) for varied, layer in pairs)]
+        for batches in REGIMES.values():
+            cells = (cell for pair in pairs for cell in zip(*(times(layer, batches) for layer in pair), strict=True))
+            ratios.append(geometric_mean(varied / usual for varied, usual in cells))
+        print(f"{scheme:<12}{name:<14}" + "".join(f"{ratio:>9.2f}" for ratio in ratios), flush=True)
+
+
+def show_neighbours(scheme: str) -> None:
+    layers = [random_layer(scheme, n, k) for n, k in LAYERS]
+    ratios = (geometric_mean(odd / even for odd, even in (times(one, pair) for one in layers)) for pair in NEIGHBOURS)
+    print(f"{scheme:<12}" + "".join(f"{ratio:>11.2f}" for ratio in ratios), flush=True)
+
+
+@torch.no_grad()
+def main() -> None:
+    schemes = ("w4a16", "w4a8-fp8", "w4a8-int8", "fp8-block", "fp8-channel")
+    print(f"{torch.cuda.get_device_name()}: each variant over the preset in bf16, geometric means")
+    print(f"{'':<26}" + "".join(f"{name:>9}" for name in ("bytes", *REGIMES)))
+    for scheme in schemes:
+        show_variants(scheme)
+    print(f"\n{'Time at M':<12}" + "".join(f"{f'{odd}/{even}':>11}" for odd, even in NEIGHBOURS))
+    for scheme in schemes:
+        show_neighbours(scheme)
+
+
+if __name__ == "__main__":
+    main()
