@@ -159,7 +159,8 @@ class Replay:
             if length:
                 keys, values = self._pasts[block.index][:, :, :, :length]
                 layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
-        self._lend_views(cache, length)
+        if length:  # so that it is known to live here, even if the step fails
+            self._lend_views(cache, length)
 
     def _move_out(self) -> None:
         """Gives the last cache memory of its own, if it is still in use."""
