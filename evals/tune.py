@@ -31,6 +31,7 @@ HELD_OUT_BATCHES = (1, 3, 7, 13, 17, 41, 100, 200, 333, 1111, 4095)
 WORTH_TIMING, MOST_PER_FAMILY = 1.5, 12  # times the best estimate
 SHARPNESS = 40  # of the soft choice: an estimate that is 2.5% higher is e times less likely
 LARGEST_SPACED_BATCH = 128  # beyond it, the previous kernel hardly matters
+MOST_FLOPS = 3e11  # in a call; longer ones throttle the clock, and so penalize whichever kernel is timed later
 
 
 class Cell(NamedTuple):
@@ -67,6 +68,7 @@ def measure(path: Path, schemes: list[str]) -> None:
         rows += [
             {"scheme": scheme, "n": n, "k": k, "shape": shape, "m": m, "times": time_kernels(layers, m)}
             for m in (HELD_OUT_BATCHES if (n, k) in HELD_OUT_LAYERS else BATCHES)
+            if 2 * m * n * k < MOST_FLOPS
         ]
         path.write_text(json.dumps({"gpu": gpu, "rows": rows}))
 

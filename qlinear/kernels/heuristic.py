@@ -13,47 +13,47 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 # In microseconds, as `evals/tune.py` fits them to an H100. A unit is 16 rows of a tile by one step. Each family has:
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
-    "dram_per_mb": 0.309,
-    "l2_per_kb": 0.00637,  # into one SM
-    "overlap": 2.33,  # how sharply the slower of two concurrent activities hides the faster
-    "cold_start": 0.154,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.272,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "fetch": 0.412,  # from freeing a stage to having it filled again
-    "warp": 0.0343,  # setting up one warp of a streaming kernel, and adding its sums
-    "stream_per_mb": 0.0238,  # what a streaming kernel's small copies add
-    "plain_per_mb": 0.0365,  # and what it adds to gather a row-major weight
-    "store": 0.00738,  # per 16 x 8 sums
-    "exchange": 0.027,  # the same, where they cross a cluster
-    "split": 0.366,  # launching a cluster and waiting for it
-    "quantize": 0.861,  # a separate kernel for the activations
-    "quantize_warp": 0.0208,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused": 0.538,  # finding the scales in the GEMM instead
-    "fused_piece": 0.137,  # the latency there of quantizing two steps of a token
-    "fused_warp": 0.0293,  # and the work of it
-    "stream_start": 2.31,
-    "stream_step": 0.247,
-    "stream_unit": 0.013,
-    "stream_octet": 0.0103,
-    "wgmma16_start": 2.99,
-    "wgmma16_step": 0.161,
-    "wgmma16_unit": 0.0286,
-    "wgmma16_octet": 0.00352,
-    "wgmma8_e4m3_start": 2.82,
-    "wgmma8_e4m3_step": 0.197,
-    "wgmma8_e4m3_unit": 0.0322,
-    "wgmma8_e4m3_octet": 0.00227,
-    "wgmma8_int8_start": 2.89,
-    "wgmma8_int8_step": 0.0828,
-    "wgmma8_int8_unit": 0.0182,
-    "wgmma8_int8_octet": 0.00288,
-    "swapped_start": 2.89,
-    "swapped_step": 0.112,
-    "swapped_unit": 0.0201,
-    "swapped_octet": 0.00397,
-    "unswapped_start": 2.68,
-    "unswapped_step": 0.096,
-    "unswapped_unit": 0.00674,
-    "unswapped_octet": 0.00186,
+    "dram_per_mb": 0.232,
+    "l2_per_kb": 0.0054,  # into one SM
+    "overlap": 2.45,  # how sharply the slower of two concurrent activities hides the faster
+    "cold_start": 1.61,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.478,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "fetch": 0.534,  # from freeing a stage to having it filled again
+    "warp": 0.0722,  # setting up one warp of a streaming kernel, and adding its sums
+    "stream_per_mb": 0.0166,  # what a streaming kernel's small copies add
+    "plain_per_mb": 0.084,  # and what it adds to gather a row-major weight
+    "store": 0.0117,  # per 16 x 8 sums
+    "exchange": 0.0369,  # the same, where they cross a cluster
+    "split": 0.572,  # launching a cluster and waiting for it
+    "quantize": 0.931,  # a separate kernel for the activations
+    "quantize_warp": 0.0173,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused": 0.413,  # finding the scales in the GEMM instead
+    "fused_piece": 0.287,  # the latency there of quantizing two steps of a token
+    "fused_warp": 0.0393,  # and the work of it
+    "stream_start": 1.06,
+    "stream_step": 0.45,
+    "stream_unit": 0.02,
+    "stream_octet": 0.0112,
+    "wgmma16_start": 2.28,
+    "wgmma16_step": 0.225,
+    "wgmma16_unit": 0.0346,
+    "wgmma16_octet": 0.00334,
+    "wgmma8_e4m3_start": 2.09,
+    "wgmma8_e4m3_step": 0.184,
+    "wgmma8_e4m3_unit": 0.0408,
+    "wgmma8_e4m3_octet": 0.00222,
+    "wgmma8_int8_start": 1.87,
+    "wgmma8_int8_step": 0.0979,
+    "wgmma8_int8_unit": 0.0219,
+    "wgmma8_int8_octet": 0.00304,
+    "swapped_start": 1.97,
+    "swapped_step": 0.149,
+    "swapped_unit": 0.0309,
+    "swapped_octet": 0.00471,
+    "unswapped_start": 1.67,
+    "unswapped_step": 0.15,
+    "unswapped_unit": 0.0038,
+    "unswapped_octet": 0.00267,
 }
 
 
