@@ -27,13 +27,14 @@ MODELS = {
         "vocab_size": 49152,
     },
 }
-PATHS = {  # name: (generate's keywords, the batch sizes)
-    "eager": ({}, (1,)),
-    "static": ({"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)}, (1,)),
-    "accelerate": ({}, (1, 8, 32)),
+STOCK_PATHS: dict[str, dict[str, Any]] = {  # generate's keywords
+    "eager": {},
+    "static": {"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)},
 }
+PATHS = (*STOCK_PATHS, "accelerate")
 SCHEMES = ("bf16", "w4a16", "w4a8-fp8", "w4a8-int8", "fp8-block")
 PROMPT, NEW, LONG_PROMPT, ROUNDS = 128, 128, 2048, 3
+BATCHES = (1, 8, 32)
 
 
 def random_model(name: str, scheme: str) -> Any:
@@ -54,30 +55,45 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def generator(model: Any, path: str, batch: int, prompt: int = PROMPT, new: int = NEW) -> Callable[[], Any]:
+def generator(model: Any, batch: int = 1, prompt: int = PROMPT, new: int = NEW, **options: Any) -> Callable[[], Any]:
     tokens = torch.randint(1, model.config.vocab_size, (batch, prompt), device="cuda")
-    options = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": new, "do_sample": False, **PATHS[path][0]}
+    options |= {"attention_mask": torch.ones_like(tokens), "max_new_tokens": new, "do_sample": False}
     return lambda: model.generate(tokens, **options)
 
 
-def measure(model: Any, path: str) -> Iterator[dict[str, Any]]:
+def medians(*runs: Callable[[], Any]) -> list[float]:
+    """Seconds, after a warm-up. The host's speed drifts, so the runs take turns."""
+    rounds = [[seconds(run) for run in runs] for _ in range(1 + ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def measure_stock(name: str, schemes: list[str], paths: list[str]) -> Iterator[dict[str, Any]]:
     """Tokens per second count the prefill's time too. A prefill is a `generate` of one token."""
+    models = [random_model(name, scheme) for scheme in schemes]
+    for path in paths:
+        times = medians(*(generator(model, **STOCK_PATHS[path]) for model in models))
+        rows = [
+            {"scheme": scheme, "path": path, "tokens_per_s": NEW / one}
+            for scheme, one in zip(schemes, times, strict=True)
+        ]
+        if path == "eager":
+            times = medians(*(generator(model, prompt=LONG_PROMPT, new=1) for model in models))
+            rows = [row | {"long_prefill_ms": 1e3 * one} for row, one in zip(rows, times, strict=True)]
+        yield from rows
 
-    def median(run: Callable[[], Any]) -> float:
-        run()
-        return statistics.median(seconds(run) for _ in range(ROUNDS))
 
-    if path == "accelerate":
-        qlinear.accelerate(model)
-    for batch in PATHS[path][1]:
-        run = generator(model, path, batch)
+def measure_accelerated(name: str, scheme: str) -> Iterator[dict[str, Any]]:
+    """With the GPU to itself, for the sake of the peak."""
+    model = qlinear.accelerate(random_model(name, scheme))
+    for batch in BATCHES:
+        run = generator(model, batch)
         run()
         torch.cuda.reset_peak_memory_stats()
-        row = {"batch": batch, "tokens_per_s": batch * NEW / statistics.median(seconds(run) for _ in range(ROUNDS))}
+        row = {"scheme": scheme, "path": "accelerate", "batch": batch, "tokens_per_s": batch * NEW / medians(run)[0]}
         row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        row["prefill_ms"] = 1e3 * median(generator(model, path, batch, new=1))
-        if batch == 1 and path != "static":
-            row["long_prefill_ms"] = 1e3 * median(generator(model, path, batch, LONG_PROMPT, new=1))
+        row["prefill_ms"] = 1e3 * medians(generator(model, batch, new=1))[0]
+        if batch == 1:
+            row["long_prefill_ms"] = 1e3 * medians(generator(model, prompt=LONG_PROMPT, new=1))[0]
         yield row
 
 
@@ -110,11 +126,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     rows = [show({"model": "layer", "scheme": scheme} | measure_layer(scheme)) for scheme in args.schemes]
-    for scheme in args.schemes if args.paths else ():
-        model = random_model(args.model, scheme)
-        for path in sorted(args.paths, key=list(PATHS).index):  # accelerate last, since it stays
-            rows += [show({"model": args.model, "scheme": scheme, "path": path} | row) for row in measure(model, path)]
-        del model
+    stock = [path for path in args.paths if path in STOCK_PATHS]
+    parts = [measure_stock(args.model, args.schemes, stock)] if stock else []
+    parts += [measure_accelerated(args.model, scheme) for scheme in args.schemes if "accelerate" in args.paths]
+    for part in parts:
+        rows += [show({"model": args.model} | row) for row in part]
         torch._dynamo.reset()
         gc.collect()
     if args.json:
