@@ -38,7 +38,8 @@ class QuantLinear(nn.Module):
     input_range: Tensor | None
     header: Tensor
     bias: nn.Parameter | None
-    _planned_device: torch.device | None
+    # An index, since a torch.device here makes torch.compile check every guard of the enclosing module at each call.
+    _planned_gpu: int | None
 
     def __init__(self, packed: PackedWeight, scheme: Scheme, bias: Tensor | None, float_dtype: torch.dtype) -> None:
         super().__init__()
@@ -158,7 +159,7 @@ class QuantLinear(nn.Module):
         codes: Any = buffers["codes"]
         if device != codes.device:
             raise ValueError(f"the input is on {device} but the layer is on {codes.device}; move one to the other")
-        if (device != self._planned_device or x.dtype not in KERNEL_DTYPES) and not x.is_cpu and not x.is_meta:
+        if (device.index != self._planned_gpu or x.dtype not in KERNEL_DTYPES) and not x.is_cpu and not x.is_meta:
             if not x.is_cuda or x.dtype not in KERNEL_DTYPES:
                 self._report_reference()
                 return reference.linear(x, self._packed(), bias)
@@ -213,7 +214,7 @@ class QuantLinear(nn.Module):
 
     def _make_plan(self) -> None:
         self._plan = plan.encode(self._ranges())
-        self._planned_device = self.codes.device
+        self._planned_gpu = self.codes.device.index
         if notice := plan.notice(self._target()[0], self._layout):
             warnings.warn(notice, stacklevel=1)
         # The kernels fetch weights before the previous kernel has finished, so that one must not be writing them.
@@ -224,7 +225,7 @@ class QuantLinear(nn.Module):
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
         self._plan = ""
-        self._planned_device = None
+        self._planned_gpu = None
         if self.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
                 self._make_plan()

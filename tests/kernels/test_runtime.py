@@ -83,6 +83,20 @@ def test_compile_traces_once_and_picks_the_kernel_at_run_time(device, variant):
             assert torch.equal(compiled(x), layer(x))
 
 
+def test_an_unchanged_layer_lets_the_compiler_skip_its_guards(device):
+    """One attribute of the wrong type ends that, for the whole module around it, and costs a millisecond per token."""
+    layer = make_case(64, 128, device).layer
+
+    def call(x):
+        return layer(x)
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True):
+        torch.compile(call, fullgraph=True, backend="eager")(torch.ones(1, 128, device=device, dtype=BF16))
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(call)
+    assert set(re.findall(r"QuantLinear'>, tag_safe=\((\w+)", str(entry.guard_manager))) == {"True"}
+
+
 @gpu
 def test_the_named_kernel_is_the_one_that_runs(scheme):
     layer = make_case(1024, 1024, "cuda", scheme=scheme).layer
