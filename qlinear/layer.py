@@ -173,7 +173,8 @@ class QuantLinear(nn.Module):
             buffers["columns"],
             buffers["input_range"],
             bias,
-            self._layout,
+            # Compiled code checks what it read before every run: one string, or else each field.
+            tuple(map(int, self._layout_text.split())) if torch.compiler.is_compiling() else self._layout,
             self._plan,
         )
 
@@ -224,6 +225,7 @@ class QuantLinear(nn.Module):
 
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
+        self._layout_text = " ".join(f"{field:d}" for field in self._layout)
         self._plan = ""
         self._planned_gpu = None
         if self.codes.is_cuda:

@@ -83,8 +83,8 @@ def test_compile_traces_once_and_picks_the_kernel_at_run_time(device, variant):
             assert torch.equal(compiled(x), layer(x))
 
 
-def test_an_unchanged_layer_lets_the_compiler_skip_its_guards(device):
-    """One attribute of the wrong type ends that, for the whole module around it, and costs a millisecond per token."""
+def test_guards_are_few_and_can_be_skipped(device):
+    """They run before every decode step. One on an attribute of the wrong type costs a model a millisecond."""
     layer = make_case(64, 128, device).layer
 
     def call(x):
@@ -94,7 +94,21 @@ def test_an_unchanged_layer_lets_the_compiler_skip_its_guards(device):
     with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True):
         torch.compile(call, fullgraph=True, backend="eager")(torch.ones(1, 128, device=device, dtype=BF16))
     (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(call)
-    assert set(re.findall(r"QuantLinear'>, tag_safe=\((\w+)", str(entry.guard_manager))) == {"True"}
+    guards = str(entry.guard_manager)
+    assert set(re.findall(r"QuantLinear'>, tag_safe=\((\w+)", guards)) == {"True"}
+    assert 0 < len(re.findall(r"EQUALS_MATCH: L\['layer'\]", guards)) <= 4
+
+
+def test_layers_with_like_tensors_share_compiled_code_only_if_their_schemes_match(device):
+    schemes = ("w4a16", "w4a16", "w4a8-int8")
+    first, twin, other = (make_case(64, 128, device, scheme=scheme).layer for scheme in schemes)
+    x = torch.randn(3, 128, device=device, dtype=BF16)
+    torch.compiler.reset()
+    call = torch.compile(lambda layer: layer(x), fullgraph=True, backend="aot_eager")
+    assert torch.equal(call(first), first(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(call(twin), twin(x))
+    assert torch.equal(call(other), other(x))
 
 
 @gpu
