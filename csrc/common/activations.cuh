@@ -63,25 +63,25 @@ struct Quantizer {
   DType type;
   float scale, zero, reciprocal;
 
-  __device__ Quantizer(const ActivationRule& rule, Extent<T> extent) : type(rule.type), zero(0.0f) {
+  // Without branches or the library's division, since at decode the next kernel waits for every instruction here.
+  __device__ Quantizer(const ActivationRule& rule, Extent<T> extent) : type(rule.type) {
     const float2 reach = widen(extent.both);
-    if (rule.scope == Scope::kStatic) {
-      scale = isnan(reach.x) ? NAN : rule.range[0];  // infinities just saturate
-      zero = rule.range[1];
-    } else {
-      const float span = rule.asymmetric ? reach.x + reach.y : fmaxf(reach.x, reach.y);
-      const float levels = type == DType::kE4m3 ? 448.0f : rule.asymmetric ? 255.0f : 127.0f;
-      scale = extent.finite() ? fmaxf(span / levels, FLT_MIN) : NAN;
-      if (rule.asymmetric) zero = rintf(reach.y / scale) - 128.0f;
-    }
-    reciprocal = __frcp_rn(scale);
+    const float span = rule.asymmetric ? reach.x + reach.y : fmaxf(reach.x, reach.y);
+    const float levels = type == DType::kE4m3 ? 448.0f : rule.asymmetric ? 255.0f : 127.0f;
+    const bool fixed = rule.scope == Scope::kStatic;
+    const float2 range = fixed ? *reinterpret_cast<const float2*>(rule.range) : float2{};
+    scale = fixed ? range.x : fmaxf(quotient(span, levels, inverse(levels)), FLT_MIN);
+    if (fixed ? isnan(span) : !(span <= FLT_MAX)) scale = NAN;  // with a static scale, infinities just saturate
+    reciprocal = inverse(scale);
+    zero = !fixed && rule.asymmetric ? rintf(quotient(reach.y, scale, reciprocal)) - 128.0f : range.y;
   }
 
   // Eight values as four pairs of 8-bit codes, each in the low half of a word.
   __device__ uint4 codes(const uint4& eight) const {
     if (type == DType::kE4m3) return convert(eight, [](float2 values) -> uint32_t { return to_e4m3(values); });
-    return convert(eight,
-                   [&](float2 values) { return __byte_perm(int(to_int8(values.x)), int(to_int8(values.y)), 0x40); });
+    return convert(eight, [&](float2 values) {
+      return __byte_perm(as_bits(to_int8(values.x)), as_bits(to_int8(values.y)), 0x40);
+    });
   }
 
   // Eight values as codes less the zero point, in the type that they came in.
@@ -93,7 +93,7 @@ struct Quantizer {
       });
     }
     return convert(eight, [&](float2 values) {
-      return as_bits(round_pair<T>(to_int8(values.x) - zero, to_int8(values.y) - zero));
+      return as_bits(round_pair<T>(to_int8(values.x) - (kWhole + zero), to_int8(values.y) - (kWhole + zero)));
     });
   }
 
@@ -103,17 +103,30 @@ struct Quantizer {
     return {encode(divide(eight.x)), encode(divide(eight.y)), encode(divide(eight.z)), encode(divide(eight.w))};
   }
 
-  // 16-bit inputs often land on ties between codes, so a product with the reciprocal alone would round
-  // them differently from a division. One Newton step makes it the correctly rounded quotient.
-  __device__ float2 divide(uint32_t pair) const {
-    const auto quotient = [&](float value) {
-      const float rough = value * reciprocal;
-      return fabsf(rough) > 1024.0f ? rough : fmaf(fmaf(-rough, scale, value), reciprocal, rough);
-    };
-    return {quotient(widen(as_pair<T>(pair)).x), quotient(widen(as_pair<T>(pair)).y)};
+  // Correctly rounded, for a normal value whose inverse is normal too.
+  __device__ static float inverse(float value) {
+    float rough;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(value));
+    return fmaf(rough, fmaf(-value, rough, 1.0f), rough);
   }
 
-  __device__ float to_int8(float value) const { return fminf(fmaxf(rintf(value + zero), -128.0f), 127.0f); }
+  // 16-bit inputs often land on ties between codes, so a product with the inverse alone would round
+  // them differently from a division. One Newton step makes it the correctly rounded quotient.
+  __device__ static float quotient(float value, float divisor, float inverse) {
+    const float rough = value * inverse;
+    return fmaf(fmaf(-rough, divisor, value), inverse, rough);
+  }
+
+  __device__ float2 divide(uint32_t pair) const {
+    const auto scaled = [&](float value) {  // Newton's step would turn an infinity into NaN
+      return fabsf(value * reciprocal) > 1024.0f ? value * reciprocal : quotient(value, scale, reciprocal);
+    };
+    return {scaled(widen(as_pair<T>(pair)).x), scaled(widen(as_pair<T>(pair)).y)};
+  }
+
+  // The code plus kWhole. That sum rounds to an integer, which it holds in its low bits, on a faster pipe than rintf's.
+  static constexpr float kWhole = 0x1.8p23f;
+  __device__ float to_int8(float value) const { return fminf(fmaxf(value + zero, -128.0f), 127.0f) + kWhole; }
 
   // Only the Hopper code quantizes to e4m3: elsewhere those schemes run weight-only.
   __device__ static __nv_fp8x2_storage_t to_e4m3(float2 values) {

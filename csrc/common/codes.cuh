@@ -85,20 +85,23 @@ struct PlainE4m3 : Bytes {
 template <typename T, typename Codes>
 struct Centering {
   static constexpr float kUnit = kIsBf16<T> ? 0x1p-6f : 1.0f;
+  static constexpr uint32_t kBackground = kIsBf16<T> ? 0 : 0x64006400u;
+  static constexpr uint32_t kFirst = kIsBf16<T> ? 0x7f007f00u : 0x3c003c00u;  // 2^127 or 1
 
   Pair<T> offsets;  // one per channel
 
-  __device__ explicit Centering(float2 zeros = {0.0f, 0.0f}) {
-    constexpr int kBase = kIsBf16<T> ? 0 : 1024;
-    offsets = round_pair<T>((-Codes::kBias - kBase - zeros.x) * kUnit,
-                            (-Codes::kBias - (kBase >> Codes::kSecondShift) - zeros.y) * kUnit);
+  // `zeros` holds an int8 zero point in the low byte of each half. They become floats by the same trick, biased by 128.
+  __device__ explicit Centering(uint32_t zeros = 0) {
+    constexpr int kBase = kIsBf16<T> ? 0 : 1024, kRest = 128 - Codes::kBias + kBase;
+    const uint32_t biased = zeros ^ (kBackground | 0x00800080u);
+    offsets = __hfma2(as_pair<T>(biased), as_pair<T>(kFirst | 0x80008000u),
+                      round_pair<T>((kRest - kBase) * kUnit, (kRest - (kBase >> Codes::kSecondShift)) * kUnit));
   }
 
   __device__ Pair<T> operator()(const Codes& codes, int slice, int i) const {
-    constexpr uint32_t kFirst = kIsBf16<T> ? 0x7f007f00u : 0x3c003c00u;  // 2^127 or 1
     constexpr uint32_t kSecond = kFirst - Codes::kSecondShift * (kIsBf16<T> ? 0x00800080u : 0x04000400u);
-    return __hfma2(as_pair<T>(codes.select(slice, i, kIsBf16<T> ? 0 : 0x64006400u)),
-                   as_pair<T>(i % 2 ? kSecond : kFirst), broadcast(offsets, i % 2));
+    return __hfma2(as_pair<T>(codes.select(slice, i, kBackground)), as_pair<T>(i % 2 ? kSecond : kFirst),
+                   broadcast(offsets, i % 2));
   }
 };
 
@@ -107,7 +110,7 @@ template <typename T>
 struct Centering<T, PlainE4m3> {
   static constexpr float kUnit = 1.0f;
 
-  __device__ explicit Centering(float2 no_zeros = {0.0f, 0.0f}) {}
+  __device__ explicit Centering(uint32_t no_zeros = 0) {}
 
   __device__ Pair<T> operator()(const PlainE4m3& codes, int slice, int i) const {
     const uint32_t extended = permute_bytes(codes.word(slice, i), 0, i < 2 ? 0x9180 : 0xb3a2);

@@ -24,9 +24,9 @@ __device__ inline void scale_tokens(float4& sums, float2 factors) {
 class Bias {
  public:
   __device__ Bias(const Problem& problem, int channel) {
-    const int size = channel < problem.n ? size_of(problem.bias_type) : 0;
-    if (size == 4) bits_ = static_cast<const uint32_t*>(problem.bias)[channel];
-    if (size == 2) bits_ = static_cast<const uint16_t*>(problem.bias)[channel];
+    if (problem.bias == nullptr || channel >= problem.n) return;
+    if (problem.bias_type == DType::kFloat32) bits_ = static_cast<const uint32_t*>(problem.bias)[channel];
+    else bits_ = static_cast<const uint16_t*>(problem.bias)[channel];
   }
 
   __device__ float value(const Problem& problem) const {

@@ -7,6 +7,7 @@
 
 #include "common/device.h"
 #include "common/problem.h"
+#include "common/registers.cuh"
 
 namespace qlinear {
 
@@ -35,8 +36,7 @@ __device__ inline void hold_place() {
 // recomputes the address from a slow special register inside every loop.
 __device__ inline uint8_t* shared_memory() {
   extern __shared__ __align__(1024) uint8_t memory[];
-  return static_cast<uint8_t*>(
-      __cvta_shared_to_generic(__shfl_sync(~0u, unsigned(__cvta_generic_to_shared(memory)), 0)));
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(unsigned(kept_uniform(__cvta_generic_to_shared(memory)))));
 }
 
 struct Grid {

@@ -58,9 +58,4 @@ __device__ inline float2 load_float_pair(const uint8_t* array, DType type, int i
   return type == DType::kBFloat16 ? widen(as_pair<bf16>(bits)) : widen(as_pair<fp16>(bits));
 }
 
-__device__ inline float2 load_int8_pair(const uint8_t* array, int index) {
-  const char2 pair = reinterpret_cast<const char2*>(array)[index];
-  return {float(int(pair.x)), float(int(pair.y))};
-}
-
 }  // namespace qlinear

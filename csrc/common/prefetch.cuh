@@ -1,4 +1,4 @@
-// Asks L2 for the weights that a GEMM will read first, from the kernel before it.
+// Asks L2 for the weights that a GEMM will read first.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,13 @@
 
 namespace qlinear {
 
-// The first steps of a weight, as evenly spaced pieces.
+__device__ inline void prefetch_bulk(const void* data, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes) : "memory");
+#endif
+}
+
+// The first steps of a weight, as evenly spaced pieces, for the kernel before the GEMM.
 struct WeightHead {
   static constexpr int kBytes = 4 << 20;  // what memory delivers while a kernel starts
   static constexpr int kCtas = 32;
@@ -35,12 +41,8 @@ struct WeightHead {
   }
 
   __device__ void prefetch(int cta) const {
-#if __CUDA_ARCH__ >= 900
-    for (int piece = threadIdx.x * ctas + cta; piece < pieces; piece += blockDim.x * ctas) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + piece * stride), "r"(piece_bytes)
-                   : "memory");
-    }
-#endif
+    for (int piece = threadIdx.x * ctas + cta; piece < pieces; piece += blockDim.x * ctas)
+      prefetch_bulk(data + piece * stride, piece_bytes);
   }
 };
 

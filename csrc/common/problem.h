@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <cutlass/fast_math.h>
 
 #include <cstdint>
 
@@ -14,6 +15,7 @@ constexpr int kMaxTileTokens = 256;
 constexpr int kMaxGroupBytes = 2 * kStripChannels * sizeof(float);
 
 // These two enumerations are mirrored in qlinear/kernels/layout.py, and their numbers are stored.
+// As the type of zero points, kInt4 means int8 values within -8..8.
 enum class DType : int { kNone, kInt8, kFloat16, kBFloat16, kFloat32, kE4m3, kInt4 };
 enum class Scope : int { kToken, kGroup, kTensor, kStatic };  // what shares an activation scale
 
@@ -31,6 +33,9 @@ template <typename Int>
 __host__ __device__ constexpr Int round_up(Int value, Int multiple) {
   return ceil_div(value, multiple) * multiple;
 }
+
+// Divides by a multiplication. A kernel's set-up is a chain of latencies, to which a true division adds 0.1 us.
+using Divisor = cutlass::FastDivmod;
 
 // Integer weights in blocks of one strip by one step, each in the order of tensor-core fragments.
 struct TiledWeight {
@@ -59,13 +64,12 @@ struct TiledWeight {
 // One fp32 scale for every `block_rows` rows, and for every step or for all of K.
 struct Scales {
   const float* data;
-  int block_rows;
+  Divisor block_rows;
   int block_stride;
   int step_stride;  // 0 if one scale spans K
 
   __host__ __device__ const float* at(int row, int step) const {
-    const int block = block_rows == 1 ? row : block_rows == 128 ? unsigned(row) / 128 : row / block_rows;
-    return data + int64_t(block) * block_stride + int64_t(step) * step_stride;
+    return data + int64_t(block_rows.div(row)) * block_stride + int64_t(step) * step_stride;
   }
 };
 

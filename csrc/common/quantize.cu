@@ -8,9 +8,8 @@
 namespace qlinear {
 namespace {
 
-// A small CTA fits beside two of a GEMM, so the next GEMM can already fetch its weights.
-constexpr int kThreads = 256;
-constexpr int kMaxSurveyors = 4 * kThreads;
+constexpr int kMaxThreads = 1024;
+constexpr int kSurveyThreads = 256, kMaxSurveyors = 512;
 constexpr int kRowAlignment = 16;  // columns, for TMA
 
 struct Job {
@@ -18,164 +17,182 @@ struct Job {
   ActivationRule rule;
   Form form;
   int padded_columns;
-  int ctas_per_row;
+  Divisor ctas_per_row;
   uint8_t* codes;
   float* scales;      // [rows], or [steps][rows] for Scope::kGroup
   float* offsets;     // [rows]: zero point times scale. May be null.
   uint32_t* extents;  // Scope::kTensor: what each CTA of the survey found
-  int rows_at_once;
+  int surveyors;
   int quantizers;  // CTAs; any after them prefetch
   WeightHead head;
 };
 
-// Loads pieces of eight columns, kStride pieces apart. Those beyond the row are zero.
-template <int kStride, int kPieces>
-__device__ void load_pieces(uint4 (&pieces)[kPieces], const Operand& x, int64_t row, int column) {
-  const auto* source = reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + row * x.stride + column);
-  asm("" : "+l"(source));  // or the compiler computes the address again for every piece
-  __builtin_assume(__isGlobal(source));
-#pragma unroll
-  for (int i = 0; i < kPieces; ++i) pieces[i] = i * kStride * 8 < x.columns - column ? source[i * kStride] : uint4{};
+// Eight columns, or zeros beyond the row.
+__device__ inline uint4 load_piece(const uint16_t* at, int columns_left) {
+  return columns_left > 0 ? *reinterpret_cast<const uint4*>(at) : uint4{};
 }
 
+// `of_warps` is shared memory, which must not be used again before the CTA has synchronized.
 template <typename T>
-__device__ Extent<T> share_in_cta(Extent<T> extent) {
-  __shared__ uint32_t of_warps[kThreads / 32];
+__device__ Extent<T> share_in_cta(Extent<T> extent, uint32_t (&of_warps)[32]) {
+  const int lane = threadIdx.x % 32;
   extent.template share<32>();
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = as_bits(extent.both);
+  if (lane == 0) of_warps[threadIdx.x / 32] = as_bits(extent.both);
   __syncthreads();
-  extent.both = as_pair<T>(of_warps[threadIdx.x % (kThreads / 32)]);
+  extent.both = as_pair<T>(lane < blockDim.x / 32 ? of_warps[lane] : 0);
   extent.template share<32>();
-  __syncthreads();
   return extent;
 }
 
-template <typename T, int kLoads>
-__device__ Extent<T> row_extent(const Operand& x, int64_t row) {
+// A thread's share of a whole row's extent.
+template <typename T>
+__device__ Extent<T> survey_row(const uint16_t* row, int columns) {
+  const int stride = blockDim.x * 8;
   Extent<T> extent;
 #pragma unroll 1
-  for (int column = threadIdx.x * 8; column < x.columns; column += kLoads * kThreads * 8) {
-    uint4 pieces[kLoads];
-    load_pieces<kThreads>(pieces, x, row, column);
+  for (int column = threadIdx.x * 8; column < columns; column += 4 * stride) {
+    uint4 pieces[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pieces[i] = load_piece(row + column + i * stride, columns - column - i * stride);
     extent.include(pieces);
   }
-  return share_in_cta(extent);
+  return extent;
 }
 
 // The first pass of Scope::kTensor. Rows that hold NaN or infinity are left out, so that they spoil no other.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) survey_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kSurveyThreads) survey_kernel(const __grid_constant__ Job job) {
+  __shared__ uint32_t of_warps[32];
   release_next_kernel();
   await_previous_kernel();
   Extent<T> total;
   for (int64_t row = blockIdx.x; row < job.x.rows; row += gridDim.x) {
-    const Extent<T> extent = row_extent<T, 4>(job.x, row);
+    const uint16_t* const x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
+    const Extent<T> extent = share_in_cta(survey_row<T>(x, job.x.columns), of_warps);
     if (extent.finite()) total.both = __hmax2(total.both, extent.both);
+    __syncthreads();
   }
   if (threadIdx.x == 0) job.extents[blockIdx.x] = as_bits(total.both);
 }
 
 template <typename T>
 __device__ Extent<T> surveyed_extent(const Job& job) {
-  await_previous_kernel();
+  __shared__ uint32_t of_warps[32];
   Extent<T> whole;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < job.rows_at_once; i += kThreads)
+  for (int i = threadIdx.x; i < job.surveyors; i += blockDim.x)
     whole.both = __hmax2(whole.both, as_pair<T>(job.extents[i]));
-  return share_in_cta(whole);
+  return share_in_cta(whole, of_warps);
 }
 
+// A thread holds one piece of eight columns, or two pairs of adjacent pieces. Neighbouring threads' pairs are adjacent
+// too, so that stores fill whole sectors, and all of a thread's pieces lie in one step.
+template <int kPieces>
+struct Holding {
+  static_assert(kPieces == 1 || kPieces == 4);
+  static constexpr int kLanesPerStep = kStepColumns / (8 * kPieces);
+
+  __device__ static int first_column(unsigned thread) {
+    return kPieces == 1 ? thread * 8 : thread / 4 * kStepColumns + thread % 4 * 16;
+  }
+  __device__ static constexpr int offset(int piece) { return piece % 2 * 8 + piece / 2 * 64; }
+};
+
+// The whole warp must call this.
 template <typename T, int kPieces>
-__device__ void store_codes(const Job& job, int64_t index, const Quantizer<T>& quantizer,
+__device__ void store_codes(const Job& job, int row, int column, const Quantizer<T>& quantizer,
                             const uint4 (&pieces)[kPieces]) {
+  using Held = Holding<kPieces>;
+  const int64_t index = int64_t(row) * job.padded_columns + column;
+  const int room = job.padded_columns - column;
+  uint4 codes[kPieces];
   if (job.form == Form::kWide) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) reinterpret_cast<uint4*>(job.codes + 2 * index)[i] = quantizer.wide(pieces[i]);
+    for (int i = 0; i < kPieces; ++i) {
+      codes[i] = quantizer.wide(pieces[i]);
+      if (Held::offset(i) < room) *reinterpret_cast<uint4*>(job.codes + 2 * (index + Held::offset(i))) = codes[i];
+    }
     return;
   }
   const auto eight_bytes = [&](const uint4& piece) {
     const uint4 pairs = quantizer.codes(piece);
     return uint2{__byte_perm(pairs.x, pairs.y, 0x5410), __byte_perm(pairs.z, pairs.w, 0x5410)};
   };
-  const uint2 near = eight_bytes(pieces[0]);
-  uint2 far;
-  if constexpr (kPieces == 2) {
-    far = eight_bytes(pieces[1]);
-  } else {  // two neighbours hold 16 columns between them
-    const unsigned pair = 3u << (threadIdx.x & 30);
-    far = {__shfl_xor_sync(pair, near.x, 1), __shfl_xor_sync(pair, near.y, 1)};
-    if (threadIdx.x % 2) return;
+#pragma unroll
+  for (int i = 0; i < kPieces; i += 2) {
+    const uint2 near = eight_bytes(pieces[i]);
+    uint2 far;
+    if constexpr (kPieces > 1) far = eight_bytes(pieces[i + 1]);
+    else far = {__shfl_xor_sync(~0u, near.x, 1), __shfl_xor_sync(~0u, near.y, 1)};  // the even lane stores both
+    // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
+    const uint4 shuffled = {__byte_perm(near.x, far.x, 0x5140), __byte_perm(near.x, far.x, 0x7362),
+                            __byte_perm(near.y, far.y, 0x5140), __byte_perm(near.y, far.y, 0x7362)};
+    if (Held::offset(i) < room && (kPieces > 1 || threadIdx.x % 2 == 0)) {
+      *reinterpret_cast<uint4*>(job.codes + index + Held::offset(i)) =
+          job.form == Form::kShuffled ? shuffled : uint4{near.x, near.y, far.x, far.y};
+    }
   }
-  // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
-  const uint4 shuffled = {__byte_perm(near.x, far.x, 0x5140), __byte_perm(near.x, far.x, 0x7362),
-                          __byte_perm(near.y, far.y, 0x5140), __byte_perm(near.y, far.y, 0x7362)};
-  *reinterpret_cast<uint4*>(job.codes + index) =
-      job.form == Form::kShuffled ? shuffled : uint4{near.x, near.y, far.x, far.y};
 }
 
-// With few rows, the time is one thread's chain of loads and instructions. So a thread then converts half as
-// much, and surveys twice as much at once.
-template <bool kFewRows>
-struct Pace {
-  static constexpr int kPieces = kFewRows ? 1 : 2;
-  static constexpr int kLoads = kFewRows ? 8 : 4;
-  static constexpr int kResidents = kFewRows ? 4 : 6;
-  static constexpr int kSpan = kThreads * kPieces * 8;  // columns that a CTA converts at a time
-};
-
-template <typename T, typename P, bool kPerGroup>
-__global__ void __launch_bounds__(kThreads, P::kResidents) quantize_kernel(const __grid_constant__ Job job) {
+// A CTA holds its part of one row in registers, so x is read once wherever one CTA covers a row.
+template <typename T, int kPieces, bool kPerGroup>
+__global__ void __maxnreg__(kPieces == 4 ? 40 : 32) quantize_kernel(const __grid_constant__ Job job) {
+  using Held = Holding<kPieces>;
+  __shared__ uint32_t of_warps[32];
   release_next_kernel();
   if (blockIdx.x >= job.quantizers) return job.head.prefetch(blockIdx.x - job.quantizers);
-  const bool per_tensor = !kPerGroup && job.rule.scope == Scope::kTensor;
-  const Extent<T> whole = per_tensor ? surveyed_extent<T>(job) : Extent<T>();
-  const int first = blockIdx.x % job.ctas_per_row * P::kSpan;
-  for (int row = blockIdx.x / job.ctas_per_row; row < job.x.rows; row += job.rows_at_once) {
-    await_previous_kernel();  // in here, so that the compiler leaves the divisions ahead of it
-    Extent<T> extent;
-    if (!kPerGroup) {
-      extent = row_extent<T, P::kLoads>(job.x, row);  // which leaves the row in L1 for the loop below
-      if (per_tensor && extent.finite()) extent = whole;
-    }
-    for (int start = first; start < job.padded_columns; start += job.ctas_per_row * P::kSpan) {
-      const int column = start + threadIdx.x * P::kPieces * 8;
-      uint4 pieces[P::kPieces];
-      load_pieces<1>(pieces, job.x, row, column);
-      if (kPerGroup) {
-        extent = {};
-        extent.include(pieces);
-        extent.template share<kStepColumns / (P::kPieces * 8)>();
-      }
-      if (column >= job.padded_columns) continue;
-      const Quantizer<T> quantizer(job.rule, extent);
-      store_codes(job, int64_t(row) * job.padded_columns + column, quantizer, pieces);
-      if (kPerGroup ? column % kStepColumns == 0 : column == 0) {
-        job.scales[int64_t(column / kStepColumns) * job.x.rows + row] = quantizer.scale;
-        if (job.offsets != nullptr) job.offsets[row] = quantizer.zero * quantizer.scale;
-      }
-    }
+  int row, part;
+  job.ctas_per_row(row, part, blockIdx.x);
+  const int column = Held::first_column(part * blockDim.x + threadIdx.x);
+  const int columns_left = job.x.columns - column;
+  const uint16_t* const x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
+  await_previous_kernel();
+
+  Extent<T> extent;
+  if (!kPerGroup && job.ctas_per_row > 1) extent = survey_row<T>(x, job.x.columns);
+  uint4 pieces[kPieces];
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i)
+    pieces[i] = load_piece(x + column + Held::offset(i), columns_left - Held::offset(i));
+  extent.include(pieces);
+  if constexpr (kPerGroup) {
+    extent.template share<Held::kLanesPerStep>();
+  } else {
+    extent = share_in_cta(extent, of_warps);
+    if (job.rule.scope == Scope::kTensor && extent.finite()) extent = surveyed_extent<T>(job);
   }
+
+  const Quantizer<T> quantizer(job.rule, extent);
+  if (kPerGroup ? column % kStepColumns == 0 && columns_left > 0 : column == 0) {
+    job.scales[int64_t(unsigned(column) / kStepColumns) * job.x.rows + row] = quantizer.scale;
+    if (!kPerGroup && job.offsets != nullptr) job.offsets[row] = quantizer.zero * quantizer.scale;
+  }
+  store_codes(job, row, column, quantizer, pieces);
 }
 
-template <typename T, typename P>
-void launch_paced(Job job, int device, cudaStream_t stream) {
-  const int sms = device_traits(device).sm_count;
-  job.rows_at_once = std::min({job.x.rows, sms * P::kResidents, kMaxSurveyors});
-  Grid grid{job.rows_at_once, kThreads};
-  grid.leaves_shared_memory = job.x.rows <= sms;
-  if (job.rule.scope == Scope::kTensor) launch_kernel<survey_kernel<T>>(grid, device, stream, job);
-  // With few rows, several CTAs share one, though each then reads all of it to find its extent.
-  job.ctas_per_row = std::clamp(sms / job.rows_at_once, 1, ceil_div(job.padded_columns, P::kSpan));
-  job.quantizers = grid.ctas * job.ctas_per_row;
-  grid.ctas = job.quantizers + job.head.ctas;
-  if (job.rule.scope == Scope::kGroup) launch_kernel<quantize_kernel<T, P, true>>(grid, device, stream, job);
-  else launch_kernel<quantize_kernel<T, P, false>>(grid, device, stream, job);
+template <typename T, int kPieces>
+void launch_holding(Job job, int most_threads, int device, cudaStream_t stream) {
+  const int threads = ceil_div(job.padded_columns, kStepColumns) * Holding<kPieces>::kLanesPerStep;
+  job.ctas_per_row = ceil_div(threads, most_threads);
+  job.quantizers = job.x.rows * job.ctas_per_row;
+  Grid grid{job.quantizers + job.head.ctas, round_up<int>(ceil_div<int>(threads, job.ctas_per_row), 32)};
+  grid.leaves_shared_memory = job.x.rows <= device_traits(device).sm_count;
+  if (job.rule.scope == Scope::kGroup) launch_kernel<quantize_kernel<T, kPieces, true>>(grid, device, stream, job);
+  else launch_kernel<quantize_kernel<T, kPieces, false>>(grid, device, stream, job);
 }
 
 template <typename T>
-void launch_job(const Job& job, int device, cudaStream_t stream) {
-  const bool few_rows = job.x.rows <= device_traits(device).sm_count / 8;
-  (few_rows ? launch_paced<T, Pace<true>> : launch_paced<T, Pace<false>>)(job, device, stream);
+void launch_job(Job job, int device, cudaStream_t stream) {
+  const int sms = device_traits(device).sm_count;
+  if (job.rule.scope == Scope::kTensor) {
+    job.surveyors = std::min(job.x.rows, kMaxSurveyors);
+    Grid grid{job.surveyors, kSurveyThreads};
+    grid.leaves_shared_memory = job.x.rows <= sms;
+    launch_kernel<survey_kernel<T>>(grid, device, stream, job);
+  }
+  // With few rows, the time is one thread's chain of instructions, and small CTAs fit beside those of two GEMMs.
+  if (job.x.rows <= sms / 8) launch_holding<T, 1>(job, 512, device, stream);
+  else launch_holding<T, 4>(job, job.rule.scope == Scope::kGroup ? 256 : kMaxThreads, device, stream);
 }
 
 // Scratch memory is [codes | scales | offsets | extents].

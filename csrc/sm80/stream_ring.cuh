@@ -1,8 +1,9 @@
-// The streaming kernel's pipeline: a ring of stages in shared memory that one warp fills and drains alone.
+// The streaming kernel's pipeline: shared memory that one warp fills and drains alone.
 #pragma once
 
+#include "common/async_copy.cuh"
+#include "common/prefetch.cuh"
 #include "common/tiles.cuh"
-#include "sm80/async_copy.cuh"
 #include "sm90/tma.cuh"
 
 namespace qlinear::stream {
@@ -10,13 +11,17 @@ namespace qlinear::stream {
 constexpr int kMaxStages = 4;
 constexpr int kRowBytes = kStepColumns * 2;  // one token's share of a step
 
-// Shared memory is [every warp's stages | every warp's Ledger | all of x, if the kernel quantizes it].
-// A stage is [codes | groups | x], with only as many rows of x as there are tokens, and none in that case.
+// Where the 16-byte piece `chunk` of a row of x lies. The XOR spreads a column of pieces over all banks.
+// Padding the rows would too, but cp.async is several times slower into rows that are not aligned.
+__device__ inline int x_position(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
+
+// Shared memory is [every warp's ring | every warp's Ledger | all of x, if the kernel quantizes it].
+// A ring is [stages of codes and groups | one step of x], with only as many rows of x as there are tokens.
 struct RingShape {
   int stages;
   int stage_bytes;
-  int warp_bytes;
   int x_offset;
+  int warp_bytes;
 };
 
 struct Ledger {
@@ -24,13 +29,8 @@ struct Ledger {
   uint32_t extents[8];  // for fused quantization: this warp's share of each token's
 };
 
-// Where the 16-byte piece `chunk` of a row of x lies. The XOR spreads a column of pieces over all banks.
-__device__ inline int x_position(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
-
-// Fetches the steps `warp`, `warp + warps`, ... in order.
-//
-// x always comes by cp.async. On Hopper, tiled weights come by bulk copy, which costs the warp two
-// instructions a step and does not hold up the copies of x behind it.
+// Fetches the weights of the steps `warp`, `warp + warps`, ... in order.
+// On Hopper, tiled weights come by bulk copy, which costs the warp two instructions a step.
 template <typename C>
 class WarpRing {
 #if __CUDA_ARCH__ >= 900
@@ -40,60 +40,60 @@ class WarpRing {
 #endif
 
  public:
-  __device__ WarpRing(const Problem& problem, const RingShape& shape, uint8_t* stages, Ledger& ledger, Tile tile,
-                      int rows, int warp, int warps, int lane)
+  __device__ WarpRing(const Problem& problem, const RingShape& shape, uint8_t* memory, Ledger& ledger, Tile tile,
+                      int warp, int warps, int lane)
       : problem_(problem),
         shape_(shape),
-        stages_(stages),
+        memory_(memory),
         barriers_(ledger.weights_arrived),
-        rows_(rows),
         warps_(warps),
         lane_(lane),
-        step_(warp) {
-    strip_ = tile.strip;
-    strips_ = min(C::kStrips, problem.strips - tile.strip);
-    column_ = warp * kStepColumns + lane % 16 * 8;
-    x_ = static_cast<const typename C::Element*>(problem.x.data) + (tile.token + lane / 16) * problem.x.stride;
+        step_(warp),
+        strip_(tile.strip),
+        strips_(min(C::kStrips, problem.strips - tile.strip)) {
     if constexpr (kBulk) {
-      if (lane < kMaxStages) barriers_[lane].init(1);
+      if (cute::elect_one_sync()) {
+#pragma unroll
+        for (int stage = 0; stage < kMaxStages; ++stage) barriers_[stage].init(1);
+      }
       cutlass::arch::fence_barrier_init();
       __syncwarp();
     }
   }
 
-  __device__ void fetch_weights(int stage) {
-    if constexpr (C::Codes::kTiled) fetch_tiled(stage);
-    else fetch_plain(stage);
-    step_ += warps_;
-  }
+  __device__ uint8_t* at(int stage) const { return memory_ + stage * shape_.stage_bytes; }
 
-  // Half a warp copies a row.
-  __device__ void fetch_activations(int stage) {
-    if constexpr (C::kFused) return;
-    uint8_t* const target = at(stage) + shape_.x_offset;
-    const bool inside = column_ < problem_.x.columns;
-    const auto* source = x_ + (inside ? column_ : 0);
-#pragma unroll
-    for (int pair = 0; pair < C::kTokens; pair += 2, source += 2 * problem_.x.stride) {
-      const int row = pair + lane_ / 16;
-      if (row < rows_) copy_async(target + x_position(row, lane_ % 16), source, inside);
+  // Call this after every fetch of x, and even past the last step: await counts on that.
+  __device__ void fetch_weights(int stage, int count = 1) {
+#pragma unroll 1
+    for (; count > 0 && step_ < problem_.steps; --count, ++stage, step_ += warps_) {
+      if constexpr (C::Codes::kTiled) fetch_tiled(stage);
+      else fetch_plain(stage);
     }
-    column_ += warps_ * kStepColumns;
+    if constexpr (!kBulk) cute::cp_async_fence();
   }
 
-  // Ends one stage's fetches. Call it for every stage in turn, even past the last step: await counts on that.
-  __device__ void commit() const { cute::cp_async_fence(); }
+  // Asks L2 for the weights of the next steps.
+  __device__ void prefetch_weights(int count) const {
+    if constexpr (kBulk) {
+      const TiledWeight& weight = problem_.tiled;
+      if (!cute::elect_one_sync()) return;
+#pragma unroll 1
+      for (int step = step_; count > 0 && step < problem_.steps; --count, step += warps_) {
+        prefetch_bulk(weight.codes_at(step, strip_), strips_ * C::Codes::kBlockBytes);
+        prefetch_bulk(weight.groups_at(step, strip_), strips_ * weight.block_group_bytes());
+      }
+    }
+  }
 
-  __device__ uint8_t* await(RingCursor cursor) const {
+  // For a stage, and for the last fetch of x.
+  __device__ void await(RingCursor cursor) const {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kBulk ? 0 : 1) : "memory");
     if constexpr (kBulk) barriers_[cursor.stage].wait(cursor.phase);
-    await_copies<kMaxStages - 1>(shape_.stages - 1);
     __syncwarp();
-    return at(cursor.stage);
   }
 
  private:
-  __device__ uint8_t* at(int stage) const { return stages_ + stage * shape_.stage_bytes; }
-
   __device__ void fetch_tiled(int stage) const {
     const TiledWeight& weight = problem_.tiled;
     const uint8_t* codes = weight.codes_at(step_, strip_);
@@ -131,10 +131,9 @@ class WarpRing {
 
   const Problem& problem_;
   const RingShape& shape_;
-  uint8_t* stages_;
+  uint8_t* memory_;
   Barrier* barriers_;
-  int rows_, warps_, lane_, step_, column_, strip_, strips_;
-  const typename C::Element* x_;
+  int warps_, lane_, step_, strip_, strips_;
 };
 
 }  // namespace qlinear::stream

@@ -61,7 +61,8 @@ struct RangedScale {
   }
   __device__ static Centering<T, Codes> load_centering(const uint8_t* record, const TiledWeight& weight, int lane) {
     if (weight.zero_type == DType::kNone) return Centering<T, Codes>();
-    return Centering<T, Codes>(load_int8_pair(record + weight.zeros_offset, lane / 4));
+    const uint16_t zeros = reinterpret_cast<const uint16_t*>(record + weight.zeros_offset)[lane / 4];
+    return Centering<T, Codes>(permute_bytes(zeros, 0, 0x4140));
   }
 };
 

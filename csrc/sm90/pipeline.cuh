@@ -3,11 +3,11 @@
 // One producer fetches weights, and starts before the previous kernel has finished; the other fetches x.
 // CTAs are persistent, unless a cluster of them splits one tile's K. A kernel is this skeleton and a Body:
 //
-//   kMaxWarps, kWide, kSplits, kOctets   its size; kOctets counts a lane's sums in fours
+//   kMaxWarps, kWide, kFours             its size; kFours counts a lane's sums in fours
 //   kArrivals, kProducerRegisters        how often its producers arrive on a stage, and what they keep if it is wide
 //   kScratchBytes                        shared memory for each consumer warp's epilogue
 //   produce_weights(cta, boxes)          run by one whole warp
-//   produce_activations(cta, boxes)      run by another, once the previous kernel has finished
+//   produce_activations(cta, boxes)      run by another
 //   consume(cta, warp, lane)             the main loop and the epilogue
 #pragma once
 
@@ -21,6 +21,7 @@
 namespace qlinear::hopper {
 
 constexpr int kMaxStages = 16;
+constexpr int kQuantizerRoom = 4800;  // bytes of shared memory, for four of its CTAs
 
 struct Barriers {
   Barrier full[kMaxStages];
@@ -28,15 +29,16 @@ struct Barriers {
   Barrier sums_arrived;
 };
 
-// Shared memory is [stages | split-K inbox, or the warps' scratch | Barriers].
+// Shared memory is [stages | the warps' scratch | split-K inbox | Barriers].
 struct Schedule {
   TileOrder tiles;
   int warps;
-  int splits;
+  Divisor splits;
   int workers;  // CTAs, or clusters if K is split
   int stages;
   int stage_bytes;
-  int barriers_offset;
+  int inbox_offset, barriers_offset;
+  bool releases_early;
 };
 
 struct Inputs {
@@ -59,17 +61,21 @@ struct Context {
     return describe_tile(shared, unsigned(cursor.stage) * (schedule.stage_bytes / 16u) + offset / 16u);
   }
   __device__ void await(RingCursor cursor) const { barriers.full[cursor.stage].wait(cursor.phase); }
+  // Lets a wait that will succeed hide behind other work.
+  __device__ bool is_ready(RingCursor cursor) const { return barriers.full[cursor.stage].test_wait(cursor.phase); }
   __device__ void release(int stage) const { barriers.empty[stage].arrive(); }
   __device__ CacheHint weight_hint() const {
     return schedule.tiles.weights_read_once() ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
   }
 
   // Calls loader_for(tile)(step, stage, barrier) for every step of this CTA, as stages come free.
+  // Unless the data is constant, it waits for the previous kernel, as late as it can.
   template <typename LoaderFor>
-  __device__ void produce(LoaderFor loader_for) const {
+  __device__ void produce(bool constant, LoaderFor loader_for) const {
     RingCursor cursor;
     for (int index = first_tile; index < schedule.tiles.count(); index += schedule.workers) {
-      const auto load = loader_for(schedule.tiles[index]);
+      auto load = loader_for(schedule.tiles[index]);
+      if (!constant) await_previous_kernel();
 #pragma unroll 1
       for (int step = first_step; step < end_step; ++step, cursor.advance(schedule.stages)) {
         barriers.empty[cursor.stage].wait(cursor.phase ^ 1);
@@ -78,12 +84,13 @@ struct Context {
     }
   }
 
-  // Adds up the cluster's sums, and calls store(octet, total) for those that fall to this CTA.
-  template <int kOctets, typename Store>
-  __device__ void reduce(const float4 (&sums)[kOctets], int warp, int lane, Store store) const {
-    cute::cluster_wait();  // the peers' barriers exist
-    float4* const inbox = reinterpret_cast<float4*>(scratch());
-    SplitK{schedule.splits, rank}.reduce(sums, inbox, barriers.sums_arrived, warp, lane, store);
+  // Adds up the cluster's sums, if K is split. Returns whether this warp is the one to store them.
+  template <typename Sums>
+  __device__ bool reduce(Sums& sums, int warp, int lane) const {
+    if (schedule.splits == 1) return true;
+    auto& fours = reinterpret_cast<float4(&)[sizeof(Sums) / sizeof(float4)]>(sums);
+    float4* const inbox = reinterpret_cast<float4*>(shared + schedule.inbox_offset);
+    return SplitK{schedule.splits, rank}.reduce(fours, inbox, barriers.sums_arrived, warp, lane);
   }
 };
 
@@ -97,24 +104,34 @@ __global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>)*32, 1
            const __grid_constant__ Inputs inputs) {
 #if defined(CUTE_ARCH_MMA_SM90A_ENABLED)
   uint8_t* const shared = shared_memory();
-  release_next_kernel();
+  if (schedule.releases_early) release_next_kernel();
   const int worker = cute::cluster_id_in_grid().x, rank = cute::block_rank_in_cluster();
   if (worker >= schedule.workers) return hold_place();
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = kept_uniform(threadIdx.x / 32);
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + schedule.barriers_offset);
-  const int first_step = problem.steps * rank / schedule.splits,
-            end_step = problem.steps * (rank + 1) / schedule.splits;
+  const int first_step = schedule.splits.div(problem.steps * rank);
+  const int end_step = schedule.splits.div(problem.steps * (rank + 1));
   const Context cta{problem, schedule, shared, barriers, worker, rank, first_step, end_step};
 
-  if (threadIdx.x < schedule.stages) {
-    barriers.full[threadIdx.x].init(Body::kArrivals);
-    // Every lane arrives: that is no slower, and racecheck can follow it.
-    barriers.empty[threadIdx.x].init(schedule.warps * 32);
-  }
-  if (threadIdx.x == 0) {
-    barriers.sums_arrived.init(1);
-    barriers.sums_arrived.arrive_and_expect_tx(
-        SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps * Body::kOctets));
+  // Barriers are set up one lane at a time, at 30 ns each, so five warps share them.
+  if (cute::elect_one_sync()) {
+    if (warp < 4) {
+#pragma unroll
+      for (int i = 0; i < kMaxStages / 4; ++i) {
+        barriers.full[4 * i + warp].init(Body::kArrivals);
+        // Every lane arrives: that is no slower, and racecheck can follow it.
+        barriers.empty[4 * i + warp].init(schedule.warps * 32);
+      }
+    } else if (warp == 4) {
+      barriers.sums_arrived.init(1);
+      barriers.sums_arrived.arrive_and_expect_tx(
+          SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps, Body::kFours));
+    } else if (warp == 5) {
+      const Tile tile = schedule.tiles[worker];
+      if (problem.plain.data != nullptr)
+        cute::prefetch_tma_descriptor(inputs.weight.map_at(tile.strip * kStripChannels));
+      cute::prefetch_tma_descriptor(inputs.x.map_at(tile.token));
+    }
   }
   cutlass::arch::fence_barrier_init();
   __syncthreads();
@@ -122,16 +139,11 @@ __global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>)*32, 1
 
   if (warp >= schedule.warps) {
     if constexpr (Body::kWide) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
-    if (warp == schedule.warps) {
-      if (!problem.weight_is_constant) await_previous_kernel();
-      Body::produce_weights(cta, inputs.weight);
-    } else if (warp == schedule.warps + 1) {
-      if (lane == 0) cute::prefetch_tma_descriptor(inputs.x.map_at(schedule.tiles[worker].token));
-      await_previous_kernel();
-      Body::produce_activations(cta, inputs.x);
-    }
+    if (warp == schedule.warps) Body::produce_weights(cta, inputs.weight);
+    else if (warp == schedule.warps + 1) Body::produce_activations(cta, inputs.x);
   } else {
     if constexpr (Body::kWide) cutlass::arch::warpgroup_reg_alloc<252 - Body::kProducerRegisters / 2>();
+    if (schedule.splits > 1) cute::cluster_wait();  // the peers' barriers exist
     Body::consume(cta, warp, lane);
   }
 #endif
@@ -141,20 +153,27 @@ template <typename Body>
 void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrder& tiles, int stage_bytes) {
   const DeviceTraits& traits = device_traits(launch.device);
   require(traits.hopper, "the wgmma kernels need a Hopper GPU and the sm_90a build");
-  require(launch.warps % 4 == 0 && launch.warps <= Body::kMaxWarps &&
-              launch.splits <= (Body::kSplits ? std::min(problem.steps, kMaxSplits) : 1),
-          "bad launch of a wgmma kernel");
+  require(
+      launch.warps % 4 == 0 && launch.warps <= Body::kMaxWarps && launch.splits <= std::min(problem.steps, kMaxSplits),
+      "bad launch of a wgmma kernel");
 
-  Schedule schedule{tiles, launch.warps, launch.splits};
+  Schedule schedule{tiles, launch.warps, Divisor(launch.splits)};
   // As few CTAs as finish in the same number of rounds.
   schedule.workers =
       launch.splits > 1 ? tiles.count() : ceil_div(tiles.count(), ceil_div(tiles.count(), traits.sm_count));
   schedule.stage_bytes = round_up(stage_bytes, 8 * kSwizzleBytes);
-  const int scratch_bytes =
-      SplitK{launch.splits, 0}.inbox_bytes(launch.warps * Body::kOctets) + launch.warps * Body::kScratchBytes;
-  const int ring_bytes = traits.shared_budget(launch.residents) - scratch_bytes - int(sizeof(Barriers));
+  const int scratch_bytes = launch.warps * Body::kScratchBytes;
+  const int inbox_bytes = SplitK{schedule.splits, 0}.inbox_bytes(launch.warps, Body::kFours);
+  // The next layer probably starts with a quantizer too. Where its CTAs do not fit beside ours, they pile up on the few
+  // SMs that come free first. So leave them room, or, with no registers to spare, let them start only when we end.
+  const bool quantizes = problem.rule.type != DType::kNone;
+  const int room = quantizes && launch.residents == 1 ? kQuantizerRoom : 0;
+  schedule.releases_early = !(quantizes && Body::kWide && launch.warps == Body::kMaxWarps);
+  const int ring_bytes =
+      traits.shared_budget(launch.residents) - room - scratch_bytes - inbox_bytes - int(sizeof(Barriers));
   schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);
-  schedule.barriers_offset = schedule.stages * schedule.stage_bytes + scratch_bytes;
+  schedule.inbox_offset = schedule.stages * schedule.stage_bytes + scratch_bytes;
+  schedule.barriers_offset = schedule.inbox_offset + inbox_bytes;
 
   Inputs inputs{Boxes(problem.x, tiles.tile_tokens, launch.device)};
   if (problem.plain.data != nullptr)

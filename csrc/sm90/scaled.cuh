@@ -1,13 +1,13 @@
 // W8A8 and scaled_mm: both operands are plain 8-bit matrices, which TMA feeds straight to wgmma.
 //
 // One operand supplies the tile's rows (wgmma's A, 16 for each warp) and the other its columns (B). Swapped,
-// the weights are the rows, so tokens pad to 8 rather than 64 and K can be split; unswapped, the tokens are,
+// the weights are the rows, so tokens pad to 8 rather than 64; unswapped, the tokens are,
 // so a block of weights has one scale for a whole tile and scaling costs one instruction per sum.
 #pragma once
 
 #include <numeric>
 
-#include "sm80/async_copy.cuh"
+#include "common/async_copy.cuh"
 #include "sm90/mma.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/scaled_epilogue.cuh"
@@ -19,20 +19,16 @@ template <typename Out, typename X, bool kSwapped, int kColumns, int kPasses, in
 struct Scaled {
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr int kOctets = kColumns / 8;
-  static constexpr bool kWide = kPasses > 1;
-  static constexpr bool kSplits = kSwapped;
+  static constexpr bool kWide = kPasses * kColumns > 128;
+  static constexpr int kFours = kPasses * kOctets;
   // Each producer's lanes arrive when their scales have, and one also as it announces the box. Those asynchronous
   // arrivals could overtake a bare announcement, and complete the stage too early.
   static constexpr int kArrivals = 2 * (32 + 1);
-  static constexpr int kProducerRegisters = 56;
+  static constexpr int kProducerRegisters = 40;
   static constexpr int kScratchBytes = kSwapped ? 0 : Transposer::kBytes;
   static constexpr int kRowsOffset = kColumns * kSwizzleBytes;
   // Unswapped, this many columns never straddle two blocks of weights, and so share a scale at each step.
   static constexpr int kRun = std::gcd(kColumns, 128);
-  // Waiting for the next stage under cover of the wgmmas suits a tile that they bound. A narrow one is bound by memory,
-  // and had better free its stage first.
-  static constexpr bool kLooksAhead = kColumns > 64;
-  static_assert(!kSplits || kPasses == 1, "SplitK takes one set of sums");
 
   __host__ __device__ static constexpr int rows(int warps) { return warps * 16 * kPasses; }
   __host__ __device__ static int scales_offset(int warps) { return kRowsOffset + rows(warps) * kSwizzleBytes; }
@@ -47,34 +43,35 @@ struct Scaled {
     constexpr int kPerLane = ((kIsRows ? rows(kMaxWarps) : kColumns) + 31) / 32;
     const Operand& operand = kIsWeight ? cta.problem.plain : cta.problem.x;
     const int lane = threadIdx.x % 32, count = kIsRows ? rows(cta.schedule.warps) : kColumns;
-    const int scales_at = scales_offset(cta.schedule.warps) + ((kIsRows ? kColumns : 0) + lane) * sizeof(float);
+    const int scales_at = kept(scales_offset(cta.schedule.warps) + ((kIsRows ? kColumns : 0) + lane) * sizeof(float));
     const bool vary = varies(operand), by_run = vary && !kSwapped && !kIsRows;
-    const int scale_count = by_run ? kColumns / kRun : count;
+    const int scale_count = by_run ? kColumns / kRun : count, from_lane = kept(scale_count - lane);
+    const int first_scaled_step = vary ? 0 : cta.end_step - 1, stride = kept(operand.scales.step_stride);
     const CacheHint hint = kIsWeight ? cta.weight_hint() : CacheHint::EVICT_NORMAL;
 
-    cta.produce([&](Tile tile) {
+    cta.produce(kIsWeight && cta.problem.weight_is_constant, [&](Tile tile) {
       const int first = kIsWeight ? tile.strip * kStripChannels : tile.token;
       const CUtensorMap* const map = boxes.map_at(first);
       const int bytes = boxes.bytes_at(first);
-      const auto scale_of = [&](int row) { return operand.scales.at(min(first + row, operand.rows - 1), 0); };
-      const float* const base = scale_of(0);
-      int offsets[kPerLane];  // found once per tile: at every step, this would starve the consumers
+      const float* sources[kPerLane];  // found once per tile: at every step, this would starve the consumers
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
-        offsets[i] = scale_of((lane + 32 * i) * (by_run ? kRun : 1)) - base;
+        if (i == 2 && scale_count <= 64) break;
+        const int row = first + (lane + 32 * i) * (by_run ? kRun : 1);
+        sources[i] = operand.scales.at(min(row, operand.rows - 1), cta.first_step);
       }
 
-      return [=, &cta, &operand](int step, uint8_t* stage, Barrier& full) {
+      return [=](int step, uint8_t* stage, Barrier& full) mutable {
         if (cute::elect_one_sync()) {
           full.arrive_and_expect_tx(bytes);
           copy_box(stage + (kIsRows ? kRowsOffset : 0), map, step * kStepColumns, first, full, hint);
         }
-        if (vary || step == cta.end_step - 1) {
-          const float* const scales = base + int64_t(step) * operand.scales.step_stride;
+        if (step >= first_scaled_step) {
 #pragma unroll
           for (int i = 0; i < kPerLane; ++i) {
-            if (lane + 32 * i < scale_count)
-              copy_float_async(reinterpret_cast<float*>(stage + scales_at) + 32 * i, scales + offsets[i]);
+            if (i == 2 && scale_count <= 64) break;
+            if (32 * i < from_lane) copy_float_async(reinterpret_cast<float*>(stage + scales_at) + 32 * i, sources[i]);
+            sources[i] += stride;
           }
         }
         cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
@@ -87,16 +84,10 @@ struct Scaled {
 
   // A lane's view of the scales in one stage.
   struct StageScales {
-    const float* columns;
-    int warp, lane;
+    const float *columns, *rows;  // the lane's first of each
 
-    __device__ float2 of_columns(int octet) const {
-      return reinterpret_cast<const float2*>(columns)[octet * 4 + lane % 4];
-    }
-    __device__ float2 of_rows(int pass) const {
-      const float* own = columns + kColumns + first_row(warp, pass) + lane / 4;
-      return {own[0], own[8]};
-    }
+    __device__ float2 of_columns(int octet) const { return reinterpret_cast<const float2*>(columns)[octet * 4]; }
+    __device__ float2 of_rows(int pass) const { return {rows[64 * pass], rows[64 * pass + 8]}; }
   };
 
   // What multiplies one pass's sums at one step. Scales that do not vary count as 1 here.
@@ -129,8 +120,12 @@ struct Scaled {
                                        int warp, int lane) {
     const bool rows_vary = varies(kSwapped ? cta.problem.plain : cta.problem.x);
     const bool columns_vary = varies(kSwapped ? cta.problem.x : cta.problem.plain);
+    const int all_at = scales_offset(cta.schedule.warps);
+    const int columns_at = kept(all_at + (columns_vary && !kSwapped ? 0 : lane % 4 * sizeof(float2)));
+    const int rows_at = kept(all_at + (kColumns + first_row(warp, 0) + lane / 4) * sizeof(float));
     const auto scales_in = [&](RingCursor at) {
-      return StageScales{reinterpret_cast<const float*>(cta.stage(at) + scales_offset(cta.schedule.warps)), warp, lane};
+      return StageScales{reinterpret_cast<const float*>(cta.stage(at) + columns_at),
+                         reinterpret_cast<const float*>(cta.stage(at) + rows_at)};
     };
 
     RingCursor current;
@@ -155,14 +150,14 @@ struct Scaled {
         // Whatever can be done while the wgmmas run is done now. The last stage is kept for its scales.
         const Factors factors(scales_in(current), rows_vary, columns_vary, pass);
         const bool moves_on = pass == kPasses - 1 && steps_left > 0;
-        if (moves_on && kLooksAhead) cta.await(cursor);
+        const bool next_is_ready = pass == kPasses - 1 && cta.is_ready(cursor);
         cute::warpgroup_wait<0>();
         fence_registers(partial.values);
         if (moves_on) cta.release(current.stage);
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) factors.add(sums[pass][octet], partial[octet], octet);
         fence_registers(sums[pass]);  // or the next pass starts first, and needs a third set of registers
-        if (moves_on && !kLooksAhead) cta.await(cursor);
+        if (moves_on && !next_is_ready) cta.await(cursor);
       }
     } while (steps_left > 0);
 
@@ -196,12 +191,12 @@ struct Scaled {
       if constexpr (kSwapped) {
         const SwappedWriter<Out> output(cta.problem, channel + first_row(warp, 0), tile.token, lane);
         multiply_tile(sums, cta, cursor, warp, lane);
-        const auto store = [&](int octet, const float4& total) { output.store(octet * 8, total); };
-        if (cta.schedule.splits > 1) return cta.reduce(sums[0], warp, lane, store);
+        if (!cta.reduce(sums, warp, lane)) return;
 #pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) store(octet, sums[0][octet]);
+        for (int octet = 0; octet < kOctets; ++octet) output.store(octet * 8, sums[0][octet]);
       } else {
         multiply_tile(sums, cta, cursor, warp, lane);
+        if (!cta.reduce(sums, warp, lane)) return;
         const Transposer transposer(cta.scratch() + warp * kScratchBytes, lane);
         store_unswapped<Out>(cta.problem, sums, transposer, tile.token + first_row(warp, 0), channel, lane);
       }

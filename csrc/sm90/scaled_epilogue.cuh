@@ -28,12 +28,6 @@ __device__ inline float token_offset(const Problem& problem, int token) {
   return problem.token_offsets != nullptr && token < problem.m ? problem.token_offsets[token] : 0.0f;
 }
 
-template <typename Out>
-__device__ inline void store_one(const Problem& problem, int token, int channel, float value) {
-  if (token < problem.m && channel < problem.n)
-    static_cast<Out*>(problem.y)[int64_t(token) * problem.n + channel] = Out(value);
-}
-
 // Rows are channels. The output is small here, so single stores will do.
 template <typename Out>
 class SwappedWriter {
@@ -52,8 +46,11 @@ class SwappedWriter {
  private:
   __device__ void store_token(int token, float first, float second) const {
     const float offset = token_offset(problem_, token);
-    store_one<Out>(problem_, token, channel_, terms_[0].add(problem_, first, offset));
-    store_one<Out>(problem_, token, channel_ + 8, terms_[1].add(problem_, second, offset));
+    const Out values[] = {Out(terms_[0].add(problem_, first, offset)), Out(terms_[1].add(problem_, second, offset))};
+    Out* const out = static_cast<Out*>(problem_.y) + int64_t(token) * problem_.n + channel_;
+    const int room = token < problem_.m ? problem_.n - channel_ : 0;
+    if (room > 0) out[0] = values[0];
+    if (room > 8) out[8] = values[1];
   }
 
   const Problem& problem_;

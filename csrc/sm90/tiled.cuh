@@ -14,9 +14,9 @@ namespace qlinear::hopper {
 template <typename T, typename Codes, int kTokens, int kBoxes>
 struct TiledBody {
   static constexpr int kOctets = kTokens / 8;
-  static constexpr bool kSplits = kTokens <= 128;  // more sums would leave no room for the stages
+  static constexpr int kFours = kOctets;
   static constexpr int kArrivals = 2;
-  static constexpr int kProducerRegisters = 40;
+  static constexpr int kProducerRegisters = 24;
   static constexpr int kScratchBytes = 0;
   static constexpr int kBoxBytes = kTokens * kSwizzleBytes;
   static constexpr int kCodesOffset = kBoxes * kBoxBytes;
@@ -27,7 +27,7 @@ struct TiledBody {
     if (!cute::elect_one_sync()) return;
     const TiledWeight& weight = cta.problem.tiled;
     const CacheHint hint = cta.weight_hint();
-    cta.produce([&](Tile tile) {
+    cta.produce(true, [&](Tile tile) {
       const int strips = min(cta.schedule.warps, cta.problem.strips - tile.strip);
       const int code_bytes = strips * Codes::kBlockBytes, group_bytes = strips * weight.block_group_bytes();
       return [=, &cta, &weight](int step, uint8_t* stage, Barrier& full) {
@@ -41,7 +41,7 @@ struct TiledBody {
 
   __device__ static void produce_activations(const Context& cta, const Boxes& x) {
     if (!cute::elect_one_sync()) return;
-    cta.produce([&](Tile tile) {
+    cta.produce(false, [&](Tile tile) {
       return [tile, map = x.map_at(tile.token), bytes = x.bytes_at(tile.token)](int step, uint8_t* stage,
                                                                                 Barrier& full) {
         full.arrive_and_expect_tx(kBoxes * bytes);
@@ -51,13 +51,6 @@ struct TiledBody {
         }
       };
     });
-  }
-
-  __device__ static void store(const Context& cta, const OutputWriter<T>& output, float4 (&sums)[kOctets],
-                               float2 factors, int warp, int lane) {
-    if (!kSplits || cta.schedule.splits == 1) output.store(0, sums, factors);
-    else
-      cta.reduce(sums, warp, lane, [&](int octet, const float4& total) { output.store(octet * 8, {total}, factors); });
   }
 
   template <typename Body>

@@ -83,7 +83,8 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Element, typename Dequantizer::
       const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
       float4 sums[kOctets] = {};
       multiply_tile(sums, Dequantizer(exponents), cta, cursor, warp, lane);
-      Base::store(cta, output, sums, Dequantizer::output_factors(exponents), warp, lane);
+      if (!cta.reduce(sums, warp, lane)) return;
+      output.store(0, sums, Dequantizer::output_factors(exponents));
     }
   }
 

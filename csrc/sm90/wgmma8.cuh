@@ -1,8 +1,9 @@
 // W4A8 on the 8-bit tensor cores, at twice the 16-bit rate. The codes go in unscaled, which both e4m3 and int8
 // hold exactly, and each step's sums are scaled into a second, fp32 set. So no weight is rounded.
-// It takes groups of 128 or more without zero points; other weights run on wgmma16.cuh.
+// Small groups, and zero points beyond -8..8, run on wgmma16.cuh.
 #pragma once
 
+#include "common/records.cuh"
 #include "sm90/tiled.cuh"
 
 namespace qlinear::hopper {
@@ -14,106 +15,103 @@ __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t 
   return result;
 }
 
-// Four codes of one channel, as bytes worth code * kUnit. The first channel has a word's low nibbles.
-template <typename X>
-struct Int4To;
+// Turns a word into four codes of one channel, as bytes worth (code - zero) * kUnit. Channel 0 has the low nibbles.
+template <typename X, bool kZeros>
+struct Int4To {
+  // An e4m3 byte up to 16 is worth byte / 512, so there a code needs only its magnitude and its sign.
+  static constexpr float kUnit = std::is_same_v<X, e4m3> ? 1.0f / 512 : kZeros ? 1.0f : 16.0f;
+  static constexpr uint32_t kTops = 0x80808080u;  // set first, they keep a byte from borrowing from the next
 
-template <>
-struct Int4To<int8_t> {
-  static constexpr float kUnit = 16.0f;
-  __device__ static uint32_t first(uint32_t word) { return second(word << 4); }
-  __device__ static uint32_t second(uint32_t word) { return mask_and_flip(word, 0xf0f0f0f0u, 0x80808080u); }
-};
+  uint32_t centers[2];  // each channel's stored code that means zero, in all four bytes
 
-// An e4m3 byte below 16 is worth byte / 512, so a code needs only its magnitude and its sign.
-template <>
-struct Int4To<e4m3> {
-  static constexpr float kUnit = 1.0f / 512;
-  __device__ static uint32_t first(uint32_t word) { return convert(word, word << 4); }
-  __device__ static uint32_t second(uint32_t word) { return convert(word >> 4, word); }
+  __device__ explicit Int4To(uint32_t zeros) {
+    const uint32_t stored = (zeros + 0x00080008u) & 0x001f001fu;
+    centers[0] = __byte_perm(stored, 0, 0x0000), centers[1] = __byte_perm(stored, 0, 0x2222);
+  }
 
-  // The same codes twice: in the low nibbles of `low`, and in the high ones of `high`.
-  __device__ static uint32_t convert(uint32_t low, uint32_t high) {
-    return __vabsdiffu4(low & 0x0f0f0f0fu, 0x08080808u) | (~high & 0x80808080u);
+  __device__ uint32_t operator()(uint32_t word, int channel) const {
+    const uint32_t low = (channel ? word >> 4 : word) & 0x0f0f0f0fu, high = channel ? word : word << 4;
+    if constexpr (std::is_same_v<X, e4m3>) {
+      const uint32_t signs = kZeros ? ~kTops + centers[channel] - low : ~high;
+      return __vabsdiffu4(low, centers[channel]) | (signs & kTops);
+    } else {
+      return kZeros ? (low + (kTops - centers[channel])) ^ kTops : mask_and_flip(high, 0xf0f0f0f0u, kTops);
+    }
   }
 };
 
-template <typename T, typename X, int kTokens, int kMaxWarps_>
+template <typename T, typename X, bool kZeros, int kGroups, int kTokens, int kMaxWarps_>
 struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
   using Base = TiledBody<T, Int4, kTokens, 1>;
+  using Converter = Int4To<X, kZeros>;
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr bool kWide = kTokens > 64;
-  // Beyond 128 tokens a tile is taken in passes, which share the converted weights. While one warpgroup scales a pass,
-  // the other has the tensor cores. int8 sums take twice as long to scale, so there each also runs one pass ahead.
-  static constexpr int kAhead = kTokens > 128 && std::is_same_v<X, int8_t>;
-  static constexpr int kPasses = kAhead ? kTokens / 64 : kTokens > 128 ? 2 : 1;
-  static constexpr int kPassOctets = kOctets / kPasses;
+  // A group is taken in passes over parts of the tokens, so that one runs while the one before is scaled.
+  // Below 32 tokens a wgmma's time no longer shrinks with them.
+  static constexpr int kParts = kTokens > 128 ? kTokens / 64 : kTokens >= 64 ? 2 : 1;
+  static constexpr int kPasses = kGroups * kParts, kPassOctets = kOctets / kParts;
 
-  __device__ static void convert(Fragment& a, const Int4& codes, int quarter) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t word = codes.words[2 * quarter + i / 2];
-      a[i] = i % 2 ? Int4To<X>::second(word) : Int4To<X>::first(word);
-    }
-    fence_registers(a);
-  }
-
-  template <DType kScaleType>
   __device__ static void multiply_tile(float4 (&sums)[kOctets], const Context& cta, RingCursor& cursor, int warp,
                                        int lane) {
-    const int scales_offset = Base::groups_offset(cta.schedule.warps) + warp * kStripChannels * size_of(kScaleType);
+    const TiledWeight& weight = cta.problem.tiled;
+    const RecordReader reader(weight, lane,
+                              Base::groups_offset(cta.schedule.warps) + warp * weight.block_group_bytes());
+    const int codes_at = kept(Base::kCodesOffset + warp * Int4::kBlockBytes + lane * 16);
+    const auto record = [&](int group) { return cta.stage(cursor) + group * weight.group_bytes; };
     Int4 codes;
-    const auto load_codes = [&] {
-      cta.await(cursor);
-      codes.load(cta.stage(cursor) + Base::kCodesOffset + warp * Int4::kBlockBytes, lane);
+    Fragment weights[4];
+    StepSums<X, kPassOctets> partials[2];
+    float2 scales = {};
+
+    const auto start = [&](int pass) {
+      const int group = pass / kParts, part = pass % kParts;
+      const Converter convert(kZeros && part == 0 ? reader.zeros(record(group)) : 0);
+      const uint64_t x = cta.descriptor(cursor, part * kPassOctets * 8 * kSwizzleBytes);
+#pragma unroll
+      for (int i = 0; i < 4 / kGroups; ++i) {
+        const int quarter = 2 * group + i;
+        if (part == 0) {  // under cover of the wgmma before
+#pragma unroll
+          for (int j = 0; j < 4; ++j) weights[quarter][j] = convert(codes.words[2 * quarter + j / 2], j % 2);
+          fence_registers(weights[quarter]);
+        }
+        if (part == 0 || i == 0) cute::warpgroup_arrive();
+        mma<X>(partials[pass % 2].values, weights[quarter], x + quarter * 32 / 16, i > 0);
+      }
+      cute::warpgroup_commit_batch();
+    };
+    const auto finish = [&](int pass) {
+      fence_registers(partials[pass % 2].values);
+#pragma unroll
+      for (int i = 0; i < kPassOctets; ++i)
+        accumulate(sums[pass % kParts * kPassOctets + i], partials[pass % 2][i], scales);
+      fence_registers(sums);
     };
 
-    load_codes();
+    // A step's last pass is finished in the next step, so the first step finishes one of zeros.
+    partials[(kPasses - 1) % 2] = {};
+    int previous = -1;
 #pragma unroll 1
-    for (int step = cta.first_step; step < cta.end_step; ++step) {
-      const RingCursor current = cursor;
-      cursor.advance(cta.schedule.stages);
-      const uint64_t x = cta.descriptor(current);
-      Fragment a[4];
-      float2 scales;
-      StepSums<X, kPassOctets> partials[1 + kAhead];
-
-      const auto start = [&](int pass) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const bool converts = pass == 0 && kPasses > 1;  // under cover of the wgmma before
-          if (converts) convert(a[j], codes, j);
-          if (converts || j == 0) cute::warpgroup_arrive();
-          mma<X>(partials[pass & kAhead].values, a[j], x + (pass * kPassOctets * 8 * kSwizzleBytes + j * 32) / 16,
-                 j > 0);
-        }
-        cute::warpgroup_commit_batch();
-      };
-      const auto finish = [&](int pass) {
-        auto& partial = partials[pass & kAhead];
-        fence_registers(partial.values);
-#pragma unroll
-        for (int j = 0; j < kPassOctets; ++j) accumulate(sums[pass * kPassOctets + j], partial[j], scales);
-        fence_registers(sums);  // or the next pass starts first, and needs another set of registers
-      };
-
-#pragma unroll
-      for (int j = 0; j < 4 && kPasses == 1; ++j) convert(a[j], codes, j);
-      start(0);
-      scales = load_float_pair(cta.stage(current) + scales_offset, kScaleType, lane / 4);
-#pragma unroll
-      for (int pass = 1; pass < kPasses; ++pass) {
-        if (kAhead) start(pass);
-        cute::warpgroup_wait<kAhead>();
-        finish(pass - 1);
-        if (!kAhead) start(pass);
-      }
-      if (step + 1 < cta.end_step) load_codes();
+    for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
+      cta.await(cursor);
+      codes.load(cta.stage(cursor) + codes_at, 0);
       cute::warpgroup_wait<0>();
-      cta.release(current.stage);
-      finish(kPasses - 1);
+      if (previous >= 0) cta.release(previous);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const bool shares_partials = pass == 0 && kPasses % 2 == 1;
+        if (!shares_partials) start(pass);
+        if (pass > 0) cute::warpgroup_wait<1>();
+        finish((pass + kPasses - 1) % kPasses);
+        if (shares_partials) start(pass);
+        if (pass % kParts == 0) scales = reader.scales(record(pass / kParts));
+      }
+      previous = cursor.stage;
     }
+    cute::warpgroup_wait<0>();
+    cta.release(previous);
+    finish(kPasses - 1);
   }
 
   __device__ static void consume(const Context& cta, int warp, int lane) {
@@ -123,25 +121,34 @@ struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
       const Tile tile = cta.schedule.tiles[index];
       const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
       float4 sums[kOctets] = {};
-      // A loop for each type, since every instruction in it competes with the scaling.
-      const DType type = cta.problem.tiled.scale_type;
-      if (type == DType::kBFloat16) multiply_tile<DType::kBFloat16>(sums, cta, cursor, warp, lane);
-      else if (type == DType::kFloat16) multiply_tile<DType::kFloat16>(sums, cta, cursor, warp, lane);
-      else multiply_tile<DType::kFloat32>(sums, cta, cursor, warp, lane);
-      Base::store(cta, output, sums, {1 / Int4To<X>::kUnit, 1 / Int4To<X>::kUnit}, warp, lane);
+      multiply_tile(sums, cta, cursor, warp, lane);
+      if (!cta.reduce(sums, warp, lane)) return;
+      output.store(0, sums, {1 / Converter::kUnit, 1 / Converter::kUnit});
     }
   }
 
   static void launch(const Problem& problem, const Launch& launch) { Base::template launch<Wgmma8>(problem, launch); }
 };
 
+template <typename T, typename X, int kTokens, int kMaxWarps>
+void launch_wgmma8_on(const Problem& problem, const Launch& launch) {
+  // Elsewhere, scaling twice a step costs all that the 8-bit tensor cores gain.
+  if constexpr (std::is_same_v<X, e4m3> && kTokens > 64) {
+    if (problem.tiled.groups_per_step == 2) return Wgmma8<T, X, true, 2, kTokens, kMaxWarps>::launch(problem, launch);
+  }
+  require(problem.tiled.groups_per_step == 1, "this wgmma8 kernel cannot take groups of this size");
+  if (problem.tiled.zero_type == DType::kNone) Wgmma8<T, X, false, 1, kTokens, kMaxWarps>::launch(problem, launch);
+  else Wgmma8<T, X, true, 1, kTokens, kMaxWarps>::launch(problem, launch);
+}
+
 template <typename T, int kTokens, int kMaxWarps>
 void launch_wgmma8(const Problem& problem, const Launch& launch) {
-  require(problem.tiled.groups_per_step == 1 && problem.tiled.zero_type == DType::kNone &&
-              size_of(problem.x.type) == 1 && problem.token_offsets == nullptr,
-          "the wgmma8 kernel needs 8-bit activations, groups of 128 or more, and no zero points");
-  if (problem.x.type == DType::kE4m3) Wgmma8<T, e4m3, kTokens, kMaxWarps>::launch(problem, launch);
-  else Wgmma8<T, int8_t, kTokens, kMaxWarps>::launch(problem, launch);
+  const DType zero_type = problem.tiled.zero_type;
+  require((zero_type == DType::kNone || zero_type == DType::kInt4) && size_of(problem.x.type) == 1 &&
+              problem.token_offsets == nullptr,
+          "the wgmma8 kernel needs symmetric 8-bit activations, and zero points within -8..8");
+  if (problem.x.type == DType::kE4m3) launch_wgmma8_on<T, e4m3, kTokens, kMaxWarps>(problem, launch);
+  else launch_wgmma8_on<T, int8_t, kTokens, kMaxWarps>(problem, launch);
 }
 
 template <typename T, typename Codes, int kTokens, int kMaxWarps>

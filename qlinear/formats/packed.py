@@ -19,6 +19,7 @@ from qlinear.kernels.layout import (
     PackedWeight,
     Scope,
     Type,
+    are_narrow,
     describe_header,
     pack,
     unpack,
@@ -110,7 +111,8 @@ def _read_header(module: StoredModule) -> tuple[Layout, Scheme, int]:
 
 def _scheme_of(layout: Layout, columns: int) -> Scheme:
     """Raises ValueError for a layout that `pack` cannot have made."""
-    zero_types = (Type.NONE, Type.INT8, *(FLOAT_TYPES if layout.bits == 4 and not layout.input_type else ()))
+    int4_zero_types = (Type.INT4,) if layout.input_type else FLOAT_TYPES
+    zero_types = (Type.NONE, Type.INT8, *(int4_zero_types if layout.bits == 4 else ()))
     input_types = (Type.INT8, Type.E4M3) if layout.bits == 4 else (layout.weight_type,)
     whole_row = not columns and layout.group_size >= layout.k
     if not (
@@ -166,6 +168,8 @@ def _check_values(module: StoredModule, packed: PackedWeight, scheme: Scheme) ->
     scales, zeros = unpack_groups(packed)
     if not all(part.isfinite().all() for part in (scales, zeros) if part is not None):
         raise module.error("groups", "holds scales or zeros that are NaN or infinite")
+    if zeros is not None and layout.zero_type == Type.INT4 and not are_narrow(zeros):
+        raise module.error("groups", "holds zeros beyond -8..8, though the header says otherwise")
     if layout.tiled and packed.channels is not None:
         with module.blame("groups"):
             exponents = tiling.channel_exponents(scales, zeros, layout.bits)

@@ -9,8 +9,8 @@ from qlinear.kernels.layout import Layout, Scope, Type
 from qlinear.kernels.tiling import STEP, STRIP
 
 SPLITS = (1, 2, 3, 4, 6, 8)
-LARGEST_SPLIT_TILE = 128  # tokens; more sums would leave no room for the stages
 RESERVED_BYTES = 1024  # of shared memory, which the driver adds to every CTA
+QUANTIZER_ROOM = 4800  # bytes, as in csrc/sm90/pipeline.cuh
 PLAIN_BLOCK_BYTES = STRIP * (STEP + 4)  # with a float32 scale for each row
 
 
@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     steps: int
     block_bytes: int  # codes, scales and zeros of one strip and step
     quantizes_to: int = Type.NONE  # what a call turns x into first
+    groups: int = 1  # per step
 
     @property
     def tiled(self) -> bool:
@@ -46,23 +47,22 @@ def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
         "stream": not (quantizes and layout.scope == Scope.GROUP),
         "fused": quantizes and layout.scope != Scope.TENSOR,
     }
+    groups = max(1, STEP // layout.group_size)
     if layout.tiled:
-        codes = f"Int{layout.bits}"
-        block_bytes = STRIP * STEP * layout.bits // 8 + max(1, STEP // layout.group_size) * layout.group_bytes
+        codes, block_bytes = f"Int{layout.bits}", STRIP * STEP * layout.bits // 8 + groups * layout.group_bytes
         usable["wgmma16"] = True
-        usable["wgmma8"] = quantizes and layout.group_size >= STEP and not layout.zero_type and not layout.asymmetric
+        usable["wgmma8"] = (
+            quantizes
+            and groups <= (2 if layout.input_type == Type.E4M3 else 1)
+            and layout.zero_type in (Type.NONE, Type.INT4)
+            and not layout.asymmetric
+        )
     else:
         codes, block_bytes = "PlainE4m3" if layout.weight_type == Type.E4M3 else "PlainInt8", PLAIN_BLOCK_BYTES
         usable |= dict.fromkeys(plain_families(layout.n, columns, layout.block_rows, layout.group_size), quantizes)
     families = tuple(family for family, can in usable.items() if can)
-    return Shape(
-        codes,
-        families,
-        -(-layout.n // STRIP),
-        -(-columns // STEP),
-        block_bytes,
-        layout.input_type if quantizes else Type.NONE,
-    )
+    strips, steps = -(-layout.n // STRIP), -(-columns // STEP)
+    return Shape(codes, families, strips, steps, block_bytes, layout.input_type if quantizes else Type.NONE, groups)
 
 
 def plain_families(n: int, k: int, block_rows: int, block_columns: int) -> tuple[str, ...]:
@@ -110,30 +110,28 @@ class Kernel(NamedTuple):
     def footprint(self, gpu: Gpu, shape: Shape, m: int) -> Footprint:
         """Follows the launchers, which add stages while there is room, and the kernels' launch bounds."""
         instance, weights = self.instance, self.strips * shape.block_bytes
+        whole, room = gpu.shared_bytes + RESERVED_BYTES, 0
         if instance.streams:
-            fused, x = instance.family == "fused", min(m, self.tokens) * instance.x_bytes
-            stage = self.warps * (-(-weights // 128) * 128 + x * (not fused))
-            fixed, most = self.warps * 64 + fused * shape.steps * (x + 32), min(4, -(-shape.steps // self.warps))
+            x = min(m, self.tokens) * instance.x_bytes
+            stage, most = self.warps * -(-weights // 128) * 128, min(4, -(-shape.steps // self.warps))
+            fixed = self.warps * 64 + (shape.steps * (x + 128) if instance.family == "fused" else self.warps * x)
         else:
             stage = -(-(weights + self.tokens * (instance.x_bytes + 4 * (not shape.tiled))) // 1024) * 1024
-            fixed, most = -(-self.warps * self.tokens // 8 // self.splits) * (self.splits - 1) * 512 + 264, 16
+            warp_sums = 4 * self.strips * STRIP * self.tokens // self.warps
+            fixed, most = -(-self.warps // self.splits) * (self.splits - 1) * warp_sums + 264, 16
             fixed += self.warps * 512 * (instance.family == "unswapped")
-        whole = gpu.shared_bytes + RESERVED_BYTES
-        stages = max(2, min(most, (whole // self.residents - RESERVED_BYTES - fixed) // stage))
+            room = QUANTIZER_ROOM if shape.quantizes_to and self.residents == 1 else 0
+        stages = max(2, min(most, (whole // self.residents - RESERVED_BYTES - room - fixed) // stage))
         shared_bytes = stages * stage + fixed
-        lean = instance.streams and instance.codes == "Int4" and instance.tokens <= 8 and instance.channels <= 32
-        by_registers = max(instance.warps) * (2 if lean else 1) // self.warps
+        small = instance.codes == "Int4" and instance.tokens <= 8 and instance.channels <= 32 and shape.groups == 1
+        by_registers = max(instance.warps) * (2 if small and instance.family == "stream" else 1) // self.warps
         return Footprint(stages, shared_bytes, min(by_registers, whole // (shared_bytes + RESERVED_BYTES)))
 
 
 @functools.cache
 def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
     """By name. Each of these is right for every M."""
-    instances = [
-        instance
-        for instance in INSTANCES
-        if instance.codes == shape.codes and instance.family in shape.families and (gpu.hopper or instance.streams)
-    ]
+    instances = [instance for instance in INSTANCES if _serves(instance, gpu, shape)]
     return {
         kernel.name: kernel
         for instance in instances
@@ -144,10 +142,15 @@ def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
     }
 
 
+def _serves(instance: Instance, gpu: Gpu, shape: Shape) -> bool:
+    if instance.family == "wgmma8" and shape.groups > 1 and instance.tokens <= 64:
+        return False
+    return instance.codes == shape.codes and instance.family in shape.families and (gpu.hopper or instance.streams)
+
+
 def _launch_shapes(instance: Instance) -> Iterator[Kernel]:
-    can_split = not instance.channels and instance.tokens <= LARGEST_SPLIT_TILE
     for warps in instance.warps:
-        for splits in SPLITS if can_split else (1,):
+        for splits in (1,) if instance.streams else SPLITS:
             shared = Kernel(instance, warps, splits, 2)
             if shared.tokens <= 64:
                 yield shared  # first, so that it wins a tie

@@ -23,34 +23,34 @@ COSTS = {
     "stream_per_mb": 0.0166,  # what a streaming kernel's small copies add
     "plain_per_mb": 0.084,  # and what it adds to gather a row-major weight
     "store": 0.0117,  # per 16 x 8 sums
-    "exchange": 0.0369,  # the same, where they cross a cluster
-    "split": 0.572,  # launching a cluster and waiting for it
+    "exchange": 0.018,  # the same, where they cross a cluster
+    "split": 0.4,  # launching a cluster and waiting for it
     "quantize": 0.931,  # a separate kernel for the activations
     "quantize_warp": 0.0173,  # which starts later, the less room a streaming kernel's warps leave it
     "fused": 0.413,  # finding the scales in the GEMM instead
     "fused_piece": 0.287,  # the latency there of quantizing two steps of a token
     "fused_warp": 0.0393,  # and the work of it
-    "stream_start": 1.06,
+    "stream_start": 0.6,
     "stream_step": 0.45,
     "stream_unit": 0.02,
     "stream_octet": 0.0112,
-    "wgmma16_start": 2.28,
+    "wgmma16_start": 1.8,
     "wgmma16_step": 0.225,
     "wgmma16_unit": 0.0346,
     "wgmma16_octet": 0.00334,
-    "wgmma8_e4m3_start": 2.09,
+    "wgmma8_e4m3_start": 1.6,
     "wgmma8_e4m3_step": 0.184,
     "wgmma8_e4m3_unit": 0.0408,
     "wgmma8_e4m3_octet": 0.00222,
-    "wgmma8_int8_start": 1.87,
+    "wgmma8_int8_start": 1.4,
     "wgmma8_int8_step": 0.0979,
     "wgmma8_int8_unit": 0.0219,
     "wgmma8_int8_octet": 0.00304,
-    "swapped_start": 1.97,
+    "swapped_start": 1.4,
     "swapped_step": 0.149,
     "swapped_unit": 0.0309,
     "swapped_octet": 0.00471,
-    "unswapped_start": 1.67,
+    "unswapped_start": 1.2,
     "unswapped_step": 0.15,
     "unswapped_unit": 0.0038,
     "unswapped_octet": 0.00267,

@@ -61,9 +61,9 @@ _ANY = (4, 8, 12, 16)
 
 # fmt: off
 INSTANCES = (
-    *_family("stream", "Int4", (16, 8, _16), (32, 8, _16), (48, 8, _16)),
-    *_family("stream", "Int4", (16, 16, _16), (32, 16, _16), (48, 16, _8), (64, 16, _8), (32, 32, _8)),
-    *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _16), (32, 8, _16), (32, 16, _8), (32, 32, _8)),
+    *_family("stream", "Int4", (16, 8, _ANY), (32, 8, _ANY), (48, 8, _ANY), (64, 8, _8)),
+    *_family("stream", "Int4", (16, 16, _ANY), (32, 16, _ANY), (48, 16, _8), (64, 16, _8), (32, 32, _8)),
+    *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _ANY), (32, 8, _ANY), (32, 16, _8), (32, 32, _8)),
     *_family("fused", "Int4 PlainInt8 PlainE4m3", (16, 4, _16)),
     *_family("wgmma16", "Int4", (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY)),
     *_family("wgmma16", "Int4", (0, 96, _12), (0, 128, _12), (0, 192, (8,)), (0, 256, (8,))),
@@ -72,6 +72,6 @@ INSTANCES = (
     *_family("wgmma8", "Int4", (0, 128, _8), (0, 192, (8,)), (0, 256, (8,))),
     *_family("swapped", "PlainInt8 PlainE4m3", (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _12)),
     *_family("unswapped", "PlainInt8 PlainE4m3", (32, 128, _8), (64, 128, _8), (96, 128, _8), (128, 128, _8)),
-    *_family("unswapped", "PlainInt8 PlainE4m3", (96, 256, (8,)), (128, 256, (8,))),
+    *_family("unswapped", "PlainInt8 PlainE4m3", (96, 256, (8,)), (128, 256, (8,)), (192, 128, (8,))),
 )
 # fmt: on

@@ -34,6 +34,7 @@ _DTYPES = {
     Type.FLOAT32: torch.float32,
 }
 _TYPES = {None: Type.NONE} | {dtype: kind for kind, dtype in _DTYPES.items()}
+_DTYPES[Type.INT4] = torch.int8  # zero points within -8..8, which the 8-bit tensor cores can take with the codes
 
 
 class Layout(NamedTuple):
@@ -115,7 +116,7 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
         block_rows=weight.block_rows,
         group_size=group_size,
         scale_type=_TYPES[weight.scales.dtype],
-        zero_type=_TYPES[None if weight.zeros is None else weight.zeros.dtype],
+        zero_type=_zero_type(weight.zeros, scheme),
         input_type=TYPE_NAMES.index(scheme.activations or "none"),
         scope=Scope.STATIC if static else SCOPE_NAMES.index(scheme.activation_scope),
         asymmetric=int(static.zero != 0 if static else not scheme.symmetric_activations),
@@ -131,6 +132,16 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
     return PackedWeight(
         tiling.tile_codes(values, layout.bits), torch.cat(parts, -1), exponents, columns, input_range, layout
     )
+
+
+def _zero_type(zeros: Tensor | None, scheme: Scheme) -> int:
+    if zeros is not None and scheme.weights == "int4" and scheme.activations and are_narrow(zeros):
+        return Type.INT4
+    return _TYPES[None if zeros is None else zeros.dtype]
+
+
+def are_narrow(zeros: Tensor) -> bool:
+    return bool(((zeros >= -8) & (zeros <= 8)).all())
 
 
 def unpack(packed: PackedWeight) -> QuantizedWeight:

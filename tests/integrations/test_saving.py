@@ -218,3 +218,13 @@ def test_a_damaged_packed_folder_never_reaches_a_kernel(tmp_path):
         folder.tensors = sound | {name: tensor}
         with pytest.raises(ValueError, match=f"model.safetensors: {name} "):
             qlinear.from_pretrained(folder.write())
+
+
+def test_a_packed_header_cannot_understate_the_zero_points(tmp_path):
+    quantized(scheme="w4a8-int8", group_size=64, symmetric=False).save_pretrained(tmp_path / "saved")
+    main(["pack", str(tmp_path / "saved"), str(tmp_path / "packed")])
+    assert_same_layers(qlinear.from_pretrained(tmp_path / "packed"), qlinear.from_pretrained(tmp_path / "saved"))
+    folder = Folder(tmp_path / "packed")
+    folder.tensors[f"{FIRST}.groups"][0, 0, 0, -1] = 9
+    with pytest.raises(ValueError, match=r"q_proj.groups holds zeros beyond -8..8"):
+        qlinear.from_pretrained(folder.write())

@@ -38,6 +38,38 @@ def test_each_code_matches_a_float32_division(device, scheme, options):
 
 
 @pytest.mark.parametrize("scheme", A8_SCHEMES)
+@pytest.mark.parametrize(("m", "k"), [(2, 4104), (20, 32768), (20, 40008), (600, 72)])
+def test_the_largest_value_counts_wherever_it_lies_in_a_row(device, scheme, m, k):
+    """On both sides of the longest row that one CTA holds, and with more rows than survey a tensor at once."""
+    case = make_case(16, k, device, scheme=scheme)
+    x = torch.randn(m, k, device=device, dtype=BF16)
+    x[torch.arange(m), torch.linspace(0, k - 1, m).long()] = -torch.linspace(20, 90, m).to(x)
+    case.check(x)
+
+
+@pytest.mark.parametrize(("scheme", "options"), [rule for rule in RULES if "input_scale" not in rule[1]], ids=str)
+def test_codes_are_right_at_any_magnitude(device, scheme, options):
+    case = make_case(16, 256, device, scheme=scheme, **options)
+    for exponent in (-100, -50, 50, 100):
+        case.check((torch.randn(200, 256, device=device) * 2.0**exponent).to(BF16), label=f"2**{exponent}")
+
+
+@pytest.mark.parametrize("scheme", ["w4a8-fp8", "w4a8-int8"])
+@pytest.mark.parametrize("group_size", [64, 128])
+@pytest.mark.parametrize("reach", [8, 9, 127])
+def test_every_code_with_every_zero_point_is_exact(device, dtype, scheme, group_size, reach):
+    """Up to 8, zero points go through the 8-bit tensor cores with the codes."""
+    zeros = torch.arange(-reach, reach + 1, device=device).to(torch.int8)[:, None]
+    zeros = torch.cat([zeros.roll(group) for group in range(256 // group_size)], dim=1)
+    values = torch.randint(-8, 8, (len(zeros), 256), dtype=torch.int8, device=device)
+    options = {"scheme": scheme, "group_size": group_size, "input_scale": 1.0}
+    layer = QuantLinear.from_quantized(values, torch.ones_like(zeros, dtype=dtype), zeros, **options)
+    weight = values.to(dtype) - zeros.to(dtype).repeat_interleave(group_size, dim=1)
+    for kernel in every_instance(layer):
+        assert torch.equal(layer(torch.eye(256, device=device, dtype=dtype)).T, weight), kernel
+
+
+@pytest.mark.parametrize("scheme", A8_SCHEMES)
 def test_zero_and_tiny_rows_stay_finite(device, scheme):
     case = make_case(40, 256, device, bias=BF16, scheme=scheme)
     x = torch.randn(4, 256, device=device, dtype=BF16)

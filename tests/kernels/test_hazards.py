@@ -20,6 +20,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         (5, 40, 2500, FP16, {"scheme": "w8a16", "group_size": 64, "zeros": torch.int8}),
         (5, 41, 2500, BF16, {"scheme": "w4a8-fp8", "bias": BF16}),
         (2, 24, 300, FP16, {"scheme": "w4a8-int8"}),
+        (41, 40, 1280, FP16, {"scheme": "w4a8-fp8", "group_size": 64, "zeros": torch.int8, "act_order": True}),
+        (18, 24, 700, BF16, {"scheme": "w4a8-int8", "zeros": torch.int8}),
         (5, 136, 2500, BF16, {"scheme": "fp8-block", "bias": BF16}),
         (35, 33, 300, FP16, {"scheme": "fp8-tensor"}),
         (3, 41, 2500, BF16, {"scheme": "w8a8-int8", "symmetric_activations": False}),

@@ -49,6 +49,19 @@ def test_decode_streams_and_prefill_uses_wgmma(m, family):
     assert plan.look_up(choose_kernels(H100, shape("w4a16")), m).instance.family == family
 
 
+@pytest.mark.parametrize(
+    ("scheme", "options", "family"),
+    [
+        ("w4a8-int8", {"zeros": torch.int8}, "wgmma8"),
+        ("w4a8-fp8", {"zeros": torch.int8, "group_size": 64}, "wgmma8"),
+        ("w4a8-int8", {"group_size": 64}, "wgmma16"),
+        ("w4a8-fp8", {"group_size": 32}, "wgmma16"),
+    ],
+)
+def test_which_w4a8_weights_get_the_8_bit_tensor_cores(scheme, options, family):
+    assert plan.look_up(choose_kernels(H100, shape(scheme, **options)), 4096).instance.family == family
+
+
 def test_a_narrow_layer_splits_k_to_fill_the_gpu():
     assert plan.look_up(choose_kernels(H100, shape("w4a16", 512, 16384)), 64).splits >= 4
 

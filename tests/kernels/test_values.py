@@ -108,6 +108,12 @@ def test_awkward_sizes_and_ragged_blocks_of_every_scheme(device, scheme, n, k):
             case.check(x, label=kernel)
 
 
+@pytest.mark.parametrize(("m", "k"), [(5, 4608), (40, 4608), (40, 33280), (40, 4604), (2203, 512)])
+def test_act_order_with_few_many_long_and_unaligned_rows(device, m, k):
+    case = make_case(16, k, device, act_order=True)
+    case.check(torch.randn(m, k + 8, device=device, dtype=BF16)[:, :k])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k"), [(576, 1536), (4096, 4096), (18944, 3584), (5120, 13824)])
 def test_the_heuristic_at_model_sizes(scheme, n, k):

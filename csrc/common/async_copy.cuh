@@ -8,8 +8,9 @@ namespace qlinear {
 
 // 16 bytes, or zeros if not `inside`.
 __device__ inline void copy_async(uint8_t* shared, const void* global, bool inside = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global),
-               "r"(inside ? 16 : 0)
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(
+                   cute::cast_smem_ptr_to_uint(shared)),
+               "l"(global), "r"(int(inside))
                : "memory");
 }
 
@@ -25,13 +26,6 @@ __device__ inline void copy_with_warp(uint8_t* shared, const uint8_t* global, in
     const int offset = start + lane * 16;
     if (offset < bytes) copy_async(shared + offset, global + offset);
   }
-}
-
-// Waits until at most `pending` groups are in flight, for `pending` in 1..kMost. The instruction takes only a constant.
-template <int kMost>
-__device__ inline void await_copies(int pending) {
-  if (kMost == 1 || pending == kMost) asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
-  else if constexpr (kMost > 1) await_copies<kMost - 1>(pending);
 }
 
 }  // namespace qlinear

@@ -1,0 +1,132 @@
+// One step of the streaming kernel, for one warp: from codes and x in shared memory to scaled fp32 sums.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "common/epilogue.cuh"
+#include "common/records.cuh"
+#include "sm80/stream_ring.cuh"
+
+namespace qlinear::stream {
+
+template <typename T>
+__device__ inline void mma(float4& sums, const Fragment& a, uint32_t b0, uint32_t b1) {
+  using Op = std::conditional_t<kIsBf16<T>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
+  Op::fma(sums.x, sums.y, sums.z, sums.w, a[0], a[1], a[2], a[3], b0, b1, sums.x, sums.y, sums.z, sums.w);
+}
+
+// One step of x, as B fragments. Absent tokens repeat the last one.
+template <typename C>
+struct Activations {
+  uint32_t words[C::kOctets][2 * kSlices];
+
+  // Where a lane reads, from the first row.
+  struct Offsets {
+    int of_pair[C::kOctets][2];  // of slices; the second half of the step lies 128 bytes on
+
+    __device__ Offsets(int base, int rows, int lane) {
+#pragma unroll
+      for (int octet = 0; octet < C::kOctets; ++octet) {
+        const int row = min(octet * 8 + (C::Codes::kTiled ? lane % 8 : lane / 4), rows - 1);
+#pragma unroll
+        for (int pair = 0; pair < 2; ++pair)
+          of_pair[octet][pair] =
+              kept(base + x_position(row, C::Codes::kTiled ? pair * 4 + lane / 8 : lane % 4 * 2 + pair));
+      }
+    }
+  };
+
+  __device__ Activations(const uint8_t* x, const Offsets& offsets) {
+#pragma unroll
+    for (int octet = 0; octet < C::kOctets; ++octet) {
+#pragma unroll
+      for (int pair = 0; pair < kSlices / 2; ++pair) {
+        const uint8_t* const source = x + offsets.of_pair[octet][pair % 2] + pair / 2 * 128;
+        uint32_t* const b = words[octet] + 4 * pair;
+        if constexpr (C::Codes::kTiled) {
+          cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(source), b[0], b[1], b[2], b[3]);
+        } else {
+          const uint4 piece = *reinterpret_cast<const uint4*>(source);
+          b[0] = piece.x, b[1] = piece.y, b[2] = piece.z, b[3] = piece.w;
+        }
+      }
+    }
+  }
+
+  __device__ void multiply(float4 (&sums)[C::kOctets], const Fragment& a, int slice) const {
+#pragma unroll
+    for (int octet = 0; octet < C::kOctets; ++octet)
+      mma<typename C::Element>(sums[octet], a, words[octet][2 * slice], words[octet][2 * slice + 1]);
+  }
+};
+
+// Adds one stage's product to `sums`, in units of Centering::kUnit.
+template <typename C>
+__device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], const uint8_t* stage,
+                                     const Activations<C>& x, float2 token_scales, const TiledWeight& weight,
+                                     const RecordReader& reader, int lane) {
+  using T = typename C::Element;
+  using Codes = typename C::Codes;
+  constexpr int kGroupSlices = kSlices / C::kGroups;
+  const DType zero_type = Codes::kTiled ? weight.zero_type : DType::kNone;
+  const int group_bytes = Codes::kTiled ? weight.group_bytes : kStripChannels * sizeof(float);
+  const auto record = [&](int strip, int group) {
+    return stage + C::kCodeBytes + (strip * C::kGroups + group) * group_bytes;
+  };
+
+  Codes codes[C::kStrips];
+#pragma unroll
+  for (int strip = 0; strip < C::kStrips; ++strip) codes[strip].load(stage + strip * Codes::kBlockBytes, lane);
+
+#pragma unroll
+  for (int group = 0; group < C::kGroups; ++group) {
+    Centering<T, Codes> centering[C::kStrips];
+#pragma unroll
+    for (int strip = 0; strip < C::kStrips && Codes::kTiled; ++strip)
+      centering[strip] = Centering<T, Codes>(reader.zeros(record(strip, group)));
+
+    float4 partial[C::kStrips][C::kOctets] = {};
+#pragma unroll
+    for (int slice = group * kGroupSlices; slice < (group + 1) * kGroupSlices; ++slice) {
+#pragma unroll
+      for (int strip = 0; strip < C::kStrips; ++strip) {
+        Fragment a;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a[i] = as_bits(centering[strip](codes[strip], slice, i));
+        x.multiply(partial[strip], a, slice);
+      }
+    }
+
+#pragma unroll
+    for (int strip = 0; strip < C::kStrips; ++strip) {
+      const float2 scales = Codes::kTiled ? reader.scales(record(strip, group))
+                                          : load_float_pair(record(strip, group), DType::kFloat32, lane / 4);
+      if constexpr (C::kFused) scale_tokens(partial[strip][0], token_scales);
+#pragma unroll
+      for (int octet = 0; octet < C::kOctets; ++octet) accumulate(sums[strip][octet], partial[strip][octet], scales);
+    }
+  }
+
+  // A float zero point cannot join the codes exactly, so subtract scale * zero * sum(x) instead.
+  if (std::is_same_v<Codes, Int4> && !C::kFused && __builtin_expect(is_float(zero_type), false)) {
+    const uint32_t unit = as_bits(round_pair<T>(Centering<T, Codes>::kUnit, Centering<T, Codes>::kUnit));
+#pragma unroll
+    for (int group = 0; group < C::kGroups; ++group) {
+      float4 x_sums[C::kOctets] = {};
+#pragma unroll
+      for (int slice = 0; slice < kGroupSlices; ++slice)
+        x.multiply(x_sums, {unit, unit, unit, unit}, group * kGroupSlices + slice);
+#pragma unroll
+      for (int strip = 0; strip < C::kStrips; ++strip) {
+        const float2 scales = reader.scales(record(strip, group));
+        const float2 zeros = load_float_pair(record(strip, group) + weight.zeros_offset, zero_type, lane / 4);
+#pragma unroll
+        for (int octet = 0; octet < C::kOctets; ++octet)
+          accumulate(sums[strip][octet], x_sums[octet], {-scales.x * zeros.x, -scales.y * zeros.y});
+      }
+    }
+  }
+}
+
+}  // namespace qlinear::stream
