@@ -99,6 +99,7 @@ def kernel_extension(toolkit: Path, architectures: list[str]) -> Extension:
             str(ROOT / "csrc"),
             str(find_cutlass()),
             str(toolkit / "include"),
+            str(toolkit / "include" / "cccl"),  # where CUDA 13 keeps libcu++, which only nvcc knows
             *cpp_extension.include_paths(),
         ],
         library_dirs=[*cpp_extension.library_paths(), str(toolkit / "lib64"), str(toolkit / "lib")],

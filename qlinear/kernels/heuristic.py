@@ -23,7 +23,7 @@ COSTS = {
     "stream_per_mb": 0.0166,  # what a streaming kernel's small copies add
     "plain_per_mb": 0.084,  # and what it adds to gather a row-major weight
     "store": 0.0117,  # per 16 x 8 sums
-    "exchange": 0.018,  # the same, where they cross a cluster
+    "exchange": 0.014,  # and what they add by crossing a cluster
     "split": 0.4,  # launching a cluster and waiting for it
     "quantize": 0.931,  # a separate kernel for the activations
     "quantize_warp": 0.0173,  # which starts later, the less room a streaming kernel's warps leave it
@@ -119,10 +119,10 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
         latency = waves * -(-steps // kernel.warps) * (step + 4 * work)
     else:
         work = units * concurrent(unit, octets * octet)
+        extra += load * units * octets * costs["store"] / kernel.splits
         if kernel.splits > 1:
             extra += costs["split"] + load * units * octets * costs["exchange"]
         else:  # one CTA takes tile after tile
-            extra += load * units * octets * costs["store"]
             waves, prefetches = rounds, residents > 1
         latency = waves * steps * concurrent(step + 2 * octets * octet, (costs["fetch"] + work) / stages)
     if after_quantizer:
