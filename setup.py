@@ -108,7 +108,7 @@ def kernel_extension(toolkit: Path, architectures: list[str]) -> Extension:
         libraries=["torch", "torch_cpu", "cudart_static", "dl", "rt"],
         extra_link_args=["-Wl,--no-as-needed,-ltorch", "-Wl,--exclude-libs,ALL", "-s"],
         extra_compile_args={  # type: ignore[arg-type]
-            "cxx": ["-O2", "-g0", hidden, *defines],
+            "cxx": ["-O2", "-g0", "-Wno-deprecated-declarations", hidden, *defines],  # CUTLASS names old CUDA types
             "nvcc": [*nvcc_flags, *defines, *conversions, *gencode],
         },
         py_limited_api=True,

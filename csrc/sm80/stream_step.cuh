@@ -75,6 +75,28 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
     return stage + C::kCodeBytes + (strip * C::kGroups + group) * group_bytes;
   };
 
+  // A float zero point cannot join the codes exactly, so subtract scale * zero * sum(x) instead.
+  const auto subtract_float_zeros = [&] {
+    if (!std::is_same_v<Codes, Int4> || C::kFused || __builtin_expect(!is_float(zero_type), true)) return;
+    const uint32_t unit = as_bits(round_pair<T>(Centering<T, Codes>::kUnit, Centering<T, Codes>::kUnit));
+#pragma unroll
+    for (int group = 0; group < C::kGroups; ++group) {
+      float4 x_sums[C::kOctets] = {};
+#pragma unroll
+      for (int slice = 0; slice < kGroupSlices; ++slice)
+        x.multiply(x_sums, {unit, unit, unit, unit}, group * kGroupSlices + slice);
+#pragma unroll
+      for (int strip = 0; strip < C::kStrips; ++strip) {
+        const float2 scales = reader.scales(record(strip, group));
+        const float2 zeros = load_float_pair(record(strip, group) + weight.zeros_offset, zero_type, lane / 4);
+#pragma unroll
+        for (int octet = 0; octet < C::kOctets; ++octet)
+          accumulate(sums[strip][octet], x_sums[octet], {-scales.x * zeros.x, -scales.y * zeros.y});
+      }
+    }
+  };
+  if (C::kGroups == 4) subtract_float_zeros();  // any later, it would keep x in registers that four groups need
+
   Codes codes[C::kStrips];
 #pragma unroll
   for (int strip = 0; strip < C::kStrips; ++strip) codes[strip].load(stage + strip * Codes::kBlockBytes, lane);
@@ -107,26 +129,7 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
       for (int octet = 0; octet < C::kOctets; ++octet) accumulate(sums[strip][octet], partial[strip][octet], scales);
     }
   }
-
-  // A float zero point cannot join the codes exactly, so subtract scale * zero * sum(x) instead.
-  if (std::is_same_v<Codes, Int4> && !C::kFused && __builtin_expect(is_float(zero_type), false)) {
-    const uint32_t unit = as_bits(round_pair<T>(Centering<T, Codes>::kUnit, Centering<T, Codes>::kUnit));
-#pragma unroll
-    for (int group = 0; group < C::kGroups; ++group) {
-      float4 x_sums[C::kOctets] = {};
-#pragma unroll
-      for (int slice = 0; slice < kGroupSlices; ++slice)
-        x.multiply(x_sums, {unit, unit, unit, unit}, group * kGroupSlices + slice);
-#pragma unroll
-      for (int strip = 0; strip < C::kStrips; ++strip) {
-        const float2 scales = reader.scales(record(strip, group));
-        const float2 zeros = load_float_pair(record(strip, group) + weight.zeros_offset, zero_type, lane / 4);
-#pragma unroll
-        for (int octet = 0; octet < C::kOctets; ++octet)
-          accumulate(sums[strip][octet], x_sums[octet], {-scales.x * zeros.x, -scales.y * zeros.y});
-      }
-    }
-  }
+  if (C::kGroups < 4) subtract_float_zeros();
 }
 
 }  // namespace qlinear::stream
