@@ -11,6 +11,12 @@
 
 namespace qlinear {
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHopperCode = true;
+#else
+constexpr bool kHopperCode = false;  // on the host too
+#endif
+
 // Lets the next kernel of the stream start its set-up and its weight loads now.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

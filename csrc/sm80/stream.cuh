@@ -27,7 +27,7 @@ struct Config {
   static constexpr int kCodeBytes = kStrips * Codes::kBlockBytes;
   // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
   static constexpr int kResidents =
-      std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
+      kHopperCode && std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
   static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
   static_assert(kStrips <= 4, "every strip needs a warp to write it");
   static_assert(!kFused || kOctets == 1, "QuantizedInput keeps at most 8 rows");

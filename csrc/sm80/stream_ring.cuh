@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/async_copy.cuh"
+#include "common/launch.cuh"
 #include "common/prefetch.cuh"
 #include "common/tiles.cuh"
 #include "sm90/tma.cuh"
@@ -33,11 +34,7 @@ struct Ledger {
 // On Hopper, tiled weights come by bulk copy, which costs the warp two instructions a step.
 template <typename C>
 class WarpRing {
-#if __CUDA_ARCH__ >= 900
-  static constexpr bool kBulk = C::Codes::kTiled;
-#else
-  static constexpr bool kBulk = false;
-#endif
+  static constexpr bool kBulk = kHopperCode && C::Codes::kTiled;
 
  public:
   __device__ WarpRing(const Problem& problem, const RingShape& shape, uint8_t* memory, Ledger& ledger, Tile tile,

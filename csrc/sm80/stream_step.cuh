@@ -61,6 +61,28 @@ struct Activations {
   }
 };
 
+// A float zero point cannot join the codes exactly, so zero * sum(x) comes off a group's sums instead.
+template <typename C>
+__device__ inline void subtract_float_zeros(float4 (&partial)[C::kStrips][C::kOctets], const uint8_t* records,
+                                            const Activations<C>& x, int group, const TiledWeight& weight, int lane) {
+  using T = typename C::Element;
+  constexpr int kGroupSlices = kSlices / C::kGroups;
+  constexpr float kUnit = Centering<T, typename C::Codes>::kUnit;
+  const uint32_t unit = as_bits(round_pair<T>(kUnit, kUnit));
+  float4 x_sums[C::kOctets] = {};
+#pragma unroll
+  for (int slice = 0; slice < kGroupSlices; ++slice)
+    x.multiply(x_sums, {unit, unit, unit, unit}, group * kGroupSlices + slice);
+#pragma unroll
+  for (int strip = 0; strip < C::kStrips; ++strip) {
+    const uint8_t* const record = records + (strip * C::kGroups + group) * weight.group_bytes;
+    const float2 zeros = load_float_pair(record + weight.zeros_offset, weight.zero_type, lane / 4);
+#pragma unroll
+    for (int octet = 0; octet < C::kOctets; ++octet)
+      accumulate(partial[strip][octet], x_sums[octet], {-zeros.x, -zeros.y});
+  }
+}
+
 // Adds one stage's product to `sums`, in units of Centering::kUnit.
 template <typename C>
 __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], const uint8_t* stage,
@@ -69,33 +91,10 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
   using T = typename C::Element;
   using Codes = typename C::Codes;
   constexpr int kGroupSlices = kSlices / C::kGroups;
-  const DType zero_type = Codes::kTiled ? weight.zero_type : DType::kNone;
   const int group_bytes = Codes::kTiled ? weight.group_bytes : kStripChannels * sizeof(float);
   const auto record = [&](int strip, int group) {
     return stage + C::kCodeBytes + (strip * C::kGroups + group) * group_bytes;
   };
-
-  // A float zero point cannot join the codes exactly, so subtract scale * zero * sum(x) instead.
-  const auto subtract_float_zeros = [&] {
-    if (!std::is_same_v<Codes, Int4> || C::kFused || __builtin_expect(!is_float(zero_type), true)) return;
-    const uint32_t unit = as_bits(round_pair<T>(Centering<T, Codes>::kUnit, Centering<T, Codes>::kUnit));
-#pragma unroll
-    for (int group = 0; group < C::kGroups; ++group) {
-      float4 x_sums[C::kOctets] = {};
-#pragma unroll
-      for (int slice = 0; slice < kGroupSlices; ++slice)
-        x.multiply(x_sums, {unit, unit, unit, unit}, group * kGroupSlices + slice);
-#pragma unroll
-      for (int strip = 0; strip < C::kStrips; ++strip) {
-        const float2 scales = reader.scales(record(strip, group));
-        const float2 zeros = load_float_pair(record(strip, group) + weight.zeros_offset, zero_type, lane / 4);
-#pragma unroll
-        for (int octet = 0; octet < C::kOctets; ++octet)
-          accumulate(sums[strip][octet], x_sums[octet], {-scales.x * zeros.x, -scales.y * zeros.y});
-      }
-    }
-  };
-  if (C::kGroups == 4) subtract_float_zeros();  // any later, it would keep x in registers that four groups need
 
   Codes codes[C::kStrips];
 #pragma unroll
@@ -120,6 +119,8 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
       }
     }
 
+    if (std::is_same_v<Codes, Int4> && !C::kFused && __builtin_expect(is_float(weight.zero_type), false))
+      subtract_float_zeros(partial, stage + C::kCodeBytes, x, group, weight, lane);
 #pragma unroll
     for (int strip = 0; strip < C::kStrips; ++strip) {
       const float2 scales = Codes::kTiled ? reader.scales(record(strip, group))
@@ -129,7 +130,6 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
       for (int octet = 0; octet < C::kOctets; ++octet) accumulate(sums[strip][octet], partial[strip][octet], scales);
     }
   }
-  if (C::kGroups < 4) subtract_float_zeros();
 }
 
 }  // namespace qlinear::stream

@@ -124,7 +124,8 @@ class Kernel(NamedTuple):
         stages = max(2, min(most, (whole // self.residents - RESERVED_BYTES - room - fixed) // stage))
         shared_bytes = stages * stage + fixed
         small = instance.codes == "Int4" and instance.tokens <= 8 and instance.channels <= 32 and shape.groups == 1
-        by_registers = max(instance.warps) * (2 if small and instance.family == "stream" else 1) // self.warps
+        halved = small and instance.family == "stream" and gpu.hopper
+        by_registers = max(instance.warps) * (2 if halved else 1) // self.warps
         return Footprint(stages, shared_bytes, min(by_registers, whole // (shared_bytes + RESERVED_BYTES)))
 
 

@@ -14,46 +14,46 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
     "dram_per_mb": 0.232,
-    "l2_per_kb": 0.0054,  # into one SM
-    "overlap": 2.45,  # how sharply the slower of two concurrent activities hides the faster
-    "cold_start": 1.61,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.478,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "fetch": 0.534,  # from freeing a stage to having it filled again
-    "warp": 0.0722,  # setting up one warp of a streaming kernel, and adding its sums
-    "stream_per_mb": 0.0166,  # what a streaming kernel's small copies add
-    "plain_per_mb": 0.084,  # and what it adds to gather a row-major weight
-    "store": 0.0117,  # per 16 x 8 sums
-    "exchange": 0.014,  # and what they add by crossing a cluster
-    "split": 0.4,  # launching a cluster and waiting for it
-    "quantize": 0.931,  # a separate kernel for the activations
-    "quantize_warp": 0.0173,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused": 0.413,  # finding the scales in the GEMM instead
-    "fused_piece": 0.287,  # the latency there of quantizing two steps of a token
-    "fused_warp": 0.0393,  # and the work of it
-    "stream_start": 0.6,
-    "stream_step": 0.45,
-    "stream_unit": 0.02,
-    "stream_octet": 0.0112,
-    "wgmma16_start": 1.8,
-    "wgmma16_step": 0.225,
-    "wgmma16_unit": 0.0346,
-    "wgmma16_octet": 0.00334,
+    "l2_per_kb": 0.00511,  # into one SM
+    "overlap": 2.39,  # how sharply the slower of two concurrent activities hides the faster
+    "cold_start": 0.607,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.518,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "fetch": 0.607,  # from freeing a stage to having it filled again
+    "warp": 0.065,  # setting up one warp of a streaming kernel, and adding its sums
+    "stream_per_mb": 0.0045,  # what a streaming kernel's small copies add
+    "plain_per_mb": 0.0757,  # and what it adds to gather a row-major weight
+    "store": 0.0139,  # per 16 x 8 sums
+    "exchange": 0.0301,  # and what they add by crossing a cluster
+    "split": 0.244,  # launching a cluster and waiting for it
+    "quantize": 0.822,  # a separate kernel for the activations
+    "quantize_warp": 0.039,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused": 0.37,  # finding the scales in the GEMM instead
+    "fused_piece": 0.393,  # the latency there of quantizing two steps of a token
+    "fused_warp": 0.0198,  # and the work of it
+    "stream_start": 0.698,
+    "stream_step": 0.589,
+    "stream_unit": 0.0185,
+    "stream_octet": 0.0164,
+    "wgmma16_start": 1.94,
+    "wgmma16_step": 0.215,
+    "wgmma16_unit": 0.0415,
+    "wgmma16_octet": 0.00278,
     "wgmma8_e4m3_start": 1.6,
-    "wgmma8_e4m3_step": 0.184,
-    "wgmma8_e4m3_unit": 0.0408,
-    "wgmma8_e4m3_octet": 0.00222,
-    "wgmma8_int8_start": 1.4,
-    "wgmma8_int8_step": 0.0979,
-    "wgmma8_int8_unit": 0.0219,
-    "wgmma8_int8_octet": 0.00304,
-    "swapped_start": 1.4,
-    "swapped_step": 0.149,
-    "swapped_unit": 0.0309,
-    "swapped_octet": 0.00471,
-    "unswapped_start": 1.2,
-    "unswapped_step": 0.15,
-    "unswapped_unit": 0.0038,
-    "unswapped_octet": 0.00267,
+    "wgmma8_e4m3_step": 0.151,
+    "wgmma8_e4m3_unit": 0.0347,
+    "wgmma8_e4m3_octet": 0.00194,
+    "wgmma8_int8_start": 1.63,
+    "wgmma8_int8_step": 0.0928,
+    "wgmma8_int8_unit": 0.027,
+    "wgmma8_int8_octet": 0.00247,
+    "swapped_start": 1.63,
+    "swapped_step": 0.0325,
+    "swapped_unit": 0.0341,
+    "swapped_octet": 0.00549,
+    "unswapped_start": 1.53,
+    "unswapped_step": 0.136,
+    "unswapped_unit": 0.000585,
+    "unswapped_octet": 0.00248,
 }
 
 
