@@ -134,12 +134,13 @@ __device__ void store_codes(const Job& job, int row, int column, const Quantizer
   }
 }
 
+// On Hopper, a CTA must fit in the registers that a GEMM leaves.
+template <int kPieces>
+constexpr int kMostRegisters = kHopperCode ? (kPieces == 4 ? 40 : 32) : 64;
+
 // A CTA holds its part of one row in registers, so x is read once wherever one CTA covers a row.
-// On Hopper, it must fit in the registers that a GEMM leaves.
 template <typename T, int kPieces, bool kPerGroup>
-__global__ void __maxnreg__(!kHopperCode   ? 64
-                            : kPieces == 4 ? 40
-                                           : 32) quantize_kernel(const __grid_constant__ Job job) {
+__global__ void __maxnreg__(kMostRegisters<kPieces>) quantize_kernel(const __grid_constant__ Job job) {
   using Held = Holding<kPieces>;
   __shared__ uint32_t of_warps[32];
   release_next_kernel();
