@@ -55,7 +55,7 @@ def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
     for name in (name for names in families for name in names[:MOST_PER_FAMILY]):
         for layer in layers:
             layer.force_kernel(name)
-        times[name] = round(statistics.mean(microseconds(layers, x, spaced) for spaced in modes), 2)
+        times[name] = round(statistics.geometric_mean(microseconds(layers, x, spaced) for spaced in modes), 2)
     return times
 
 

@@ -13,47 +13,50 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 # In microseconds, as `evals/tune.py` fits them to an H100. A unit is 16 rows of a tile by one step. Each family has:
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
-    "dram_per_mb": 0.232,
-    "l2_per_kb": 0.00511,  # into one SM
-    "overlap": 2.39,  # how sharply the slower of two concurrent activities hides the faster
-    "cold_start": 0.607,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.518,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "fetch": 0.607,  # from freeing a stage to having it filled again
-    "warp": 0.065,  # setting up one warp of a streaming kernel, and adding its sums
-    "stream_per_mb": 0.0045,  # what a streaming kernel's small copies add
-    "plain_per_mb": 0.0757,  # and what it adds to gather a row-major weight
-    "store": 0.0139,  # per 16 x 8 sums
-    "exchange": 0.0301,  # and what they add by crossing a cluster
-    "split": 0.244,  # launching a cluster and waiting for it
-    "quantize": 0.822,  # a separate kernel for the activations
-    "quantize_warp": 0.039,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused": 0.37,  # finding the scales in the GEMM instead
-    "fused_piece": 0.393,  # the latency there of quantizing two steps of a token
-    "fused_warp": 0.0198,  # and the work of it
-    "stream_start": 0.698,
-    "stream_step": 0.589,
-    "stream_unit": 0.0185,
-    "stream_octet": 0.0164,
-    "wgmma16_start": 1.94,
-    "wgmma16_step": 0.215,
-    "wgmma16_unit": 0.0415,
-    "wgmma16_octet": 0.00278,
-    "wgmma8_e4m3_start": 1.6,
-    "wgmma8_e4m3_step": 0.151,
-    "wgmma8_e4m3_unit": 0.0347,
-    "wgmma8_e4m3_octet": 0.00194,
-    "wgmma8_int8_start": 1.63,
-    "wgmma8_int8_step": 0.0928,
-    "wgmma8_int8_unit": 0.027,
-    "wgmma8_int8_octet": 0.00247,
-    "swapped_start": 1.63,
-    "swapped_step": 0.0325,
-    "swapped_unit": 0.0341,
-    "swapped_octet": 0.00549,
-    "unswapped_start": 1.53,
-    "unswapped_step": 0.136,
-    "unswapped_unit": 0.000585,
-    "unswapped_octet": 0.00248,
+    "dram_per_mb": 0.28,
+    "plain_per_mb": 0.067,  # what a streaming kernel adds to gather a row-major weight
+    "l2_per_kb": 0.00494,  # into one SM
+    "overlap": 1.72,  # how sharply the slower of an SM's concurrent activities hides the faster
+    "dram_overlap": 5.97,  # the same, between the SMs and memory
+    "cold_start": 0.269,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.523,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "deep_ring": 0.633,  # of asking for 100 kB per SM at once, which delays x; it grows with the square
+    "two_stages": 0.29,  # share of its time that a Hopper kernel stalls with so short a ring
+    "consumer": 0.0728,  # setting up one warp of a Hopper kernel
+    "store": 0.0135,  # per 16 x 8 sums
+    "exchange": 0.0292,  # and what they add by crossing a cluster
+    "rank": 0.0821,  # launching each CTA of a cluster, and waiting for it
+    "warp": 0.0541,  # setting up one warp of a streaming kernel, and adding its sums
+    "stage": 0.52,  # filling one stage of its rings
+    "wave": 1.17,  # replacing its CTAs with the next
+    "quantize": 0.851,  # a separate kernel for the activations
+    "quantize_warp": 0.0402,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused_piece": 0.457,  # the latency of quantizing two steps of a token in the GEMM instead
+    "fused_warp": 0.0185,  # and the work of it
+    "stream_start": 0.01,
+    "stream_step": 0.298,
+    "stream_unit": 0.0143,
+    "stream_octet": 0.0135,
+    "wgmma16_start": 1.48,
+    "wgmma16_step": 0.243,
+    "wgmma16_unit": 0.0285,
+    "wgmma16_octet": 0.00211,
+    "wgmma8_e4m3_start": 1.25,
+    "wgmma8_e4m3_step": 0.161,
+    "wgmma8_e4m3_unit": 0.0273,
+    "wgmma8_e4m3_octet": 0.00142,
+    "wgmma8_int8_start": 1.21,
+    "wgmma8_int8_step": 0.121,
+    "wgmma8_int8_unit": 0.0213,
+    "wgmma8_int8_octet": 0.00198,
+    "swapped_start": 0.941,
+    "swapped_step": 0.0815,
+    "swapped_unit": 0.0337,
+    "swapped_octet": 0.00447,
+    "unswapped_start": 1.11,
+    "unswapped_step": 0.133,
+    "unswapped_unit": 0.0002,
+    "unswapped_octet": 0.00238,
 }
 
 
@@ -101,34 +104,41 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
         residents = min(residents, kernel.residents)
     after_quantizer = shape.quantizes_to != Type.NONE and family != "fused"
     load = rounds + (costs["crowding"] if after_quantizer and rounds < residents else 0)
+    together = min(rounds, residents)
     waves, prefetches = -(-rounds // residents), rounds < residents
-    per_mb, extra = costs["dram_per_mb"], 0.0
+    per_mb, ring_steps, stalls = costs["dram_per_mb"], stages, 0.0
 
-    def concurrent(*times: float) -> float:
-        return sum(time ** costs["overlap"] for time in times) ** (1 / costs["overlap"])  # type: ignore[no-any-return]
+    def concurrent(*times: float, sharpness: float = costs["overlap"]) -> float:
+        return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
 
     if kernel.instance.streams:
         work = units * (unit + octets * octet)
-        extra += rounds * kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
-        per_mb = per_mb + costs["stream_per_mb"] + (not shape.tiled) * costs["plain_per_mb"]
+        per_cta = kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
         if family == "fused":
             pieces = tokens * -(-steps // (2 * kernel.warps))
-            extra += rounds * (
-                costs["fused"] + pieces * concurrent(costs["fused_piece"], kernel.warps * costs["fused_warp"])
-            )
+            per_cta = per_cta + pieces * concurrent(costs["fused_piece"], kernel.warps * costs["fused_warp"])
+        extra = rounds * per_cta + stages * costs["stage"] + (waves - 1) * costs["wave"]
+        per_mb, ring_steps = per_mb + (not shape.tiled) * costs["plain_per_mb"], stages * kernel.warps
         latency = waves * -(-steps // kernel.warps) * (step + 4 * work)
     else:
         work = units * concurrent(unit, octets * octet)
-        extra += load * units * octets * costs["store"] / kernel.splits
+        extra = kernel.warps * costs["consumer"] + load * units * octets * costs["store"] / kernel.splits
         if kernel.splits > 1:
-            extra += costs["split"] + load * units * octets * costs["exchange"]
+            extra = extra + kernel.splits * costs["rank"] + load * units * octets * costs["exchange"]
         else:  # one CTA takes tile after tile
-            waves, prefetches = rounds, residents > 1
-        latency = waves * steps * concurrent(step + 2 * octets * octet, (costs["fetch"] + work) / stages)
+            together, waves, prefetches = 1, rounds, residents > 1
+        stalls = (stages == 2) * costs["two_stages"]
+        latency = waves * steps * concurrent(step + 2 * octets * octet, work / stages)
+
+    weight_bytes = kernel.strips * shape.block_bytes  # of a stage
     if after_quantizer:
-        extra += costs["quantize"] + m * shape.steps * (2 * STEP + kernel.instance.x_bytes) / 1e6 * costs["dram_per_mb"]
+        moved = m * shape.steps * (2 * STEP + kernel.instance.x_bytes)
+        extra = extra + costs["quantize"] + moved / 1e6 * costs["dram_per_mb"]
+    else:
+        extra = extra + costs["deep_ring"] * (together * min(ring_steps, rounds * steps) * weight_bytes / 1e5) ** 2
 
     dram = shape.strips * shape.steps * shape.block_bytes / 1e6 * per_mb
-    fetched = kernel.strips * shape.block_bytes + tokens * kernel.instance.x_bytes
-    busy = concurrent(load * steps * work, latency, load * steps * fetched / 1e3 * costs["l2_per_kb"])
-    return start + extra + concurrent(dram, busy) + (not prefetches) * costs["cold_start"] * dram / (dram + busy)
+    fetched = load * steps * (weight_bytes + tokens * kernel.instance.x_bytes)
+    busy = concurrent(load * steps * work, latency, fetched / 1e3 * costs["l2_per_kb"])
+    cold = (not prefetches) * costs["cold_start"] * dram / (dram + busy)
+    return start + extra + cold + stalls * busy + concurrent(dram, busy, sharpness=costs["dram_overlap"])

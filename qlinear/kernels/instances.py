@@ -62,7 +62,7 @@ _ANY = (4, 8, 12, 16)
 # fmt: off
 INSTANCES = (
     *_family("stream", "Int4", (16, 8, _ANY), (32, 8, _ANY), (48, 8, _ANY), (64, 8, _8)),
-    *_family("stream", "Int4", (16, 16, _ANY), (32, 16, _ANY), (48, 16, _8), (64, 16, _8), (32, 32, _8)),
+    *_family("stream", "Int4", (16, 16, _ANY), (32, 16, _ANY), (48, 16, _8), (32, 32, _8)),
     *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _ANY), (32, 8, _ANY), (32, 16, _8), (32, 32, _8)),
     *_family("fused", "Int4 PlainInt8 PlainE4m3", (16, 4, _16)),
     *_family("wgmma16", "Int4", (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY)),
