@@ -14,49 +14,49 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
     "dram_per_mb": 0.28,
-    "plain_per_mb": 0.067,  # what a streaming kernel adds to gather a row-major weight
-    "l2_per_kb": 0.00494,  # into one SM
-    "overlap": 1.72,  # how sharply the slower of an SM's concurrent activities hides the faster
-    "dram_overlap": 5.97,  # the same, between the SMs and memory
-    "cold_start": 0.269,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.523,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "deep_ring": 0.633,  # of asking for 100 kB per SM at once, which delays x; it grows with the square
-    "two_stages": 0.29,  # share of its time that a Hopper kernel stalls with so short a ring
-    "consumer": 0.0728,  # setting up one warp of a Hopper kernel
-    "store": 0.0135,  # per 16 x 8 sums
-    "exchange": 0.0292,  # and what they add by crossing a cluster
-    "rank": 0.0821,  # launching each CTA of a cluster, and waiting for it
-    "warp": 0.0541,  # setting up one warp of a streaming kernel, and adding its sums
-    "stage": 0.52,  # filling one stage of its rings
+    "plain_per_mb": 0.0683,  # what a streaming kernel adds to gather a row-major weight
+    "l2_per_kb": 0.00499,  # into one SM
+    "overlap": 1.68,  # how sharply the slower of an SM's concurrent activities hides the faster
+    "dram_overlap": 6.02,  # the same, between the SMs and memory
+    "cold_start": 0.266,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.524,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "deep_ring": 0.616,  # of asking for 100 kB per SM at once, which delays x; it grows with the square
+    "two_stages": 0.309,  # share of its time that a Hopper kernel stalls with so short a ring
+    "consumer": 0.0733,  # setting up one warp of a Hopper kernel
+    "store": 0.013,  # per 16 x 8 sums
+    "exchange": 0.0297,  # and what they add by crossing a cluster
+    "rank": 0.0796,  # launching each CTA of a cluster, and waiting for it
+    "warp": 0.0539,  # setting up one warp of a streaming kernel, and adding its sums
+    "stage": 0.527,  # filling one stage of its rings
     "wave": 1.17,  # replacing its CTAs with the next
-    "quantize": 0.851,  # a separate kernel for the activations
-    "quantize_warp": 0.0402,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused_piece": 0.457,  # the latency of quantizing two steps of a token in the GEMM instead
-    "fused_warp": 0.0185,  # and the work of it
-    "stream_start": 0.01,
-    "stream_step": 0.298,
-    "stream_unit": 0.0143,
+    "quantize": 0.843,  # a separate kernel for the activations
+    "quantize_warp": 0.0392,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused_piece": 0.456,  # the latency of quantizing two steps of a token in the GEMM instead
+    "fused_warp": 0.0195,  # and the work of it
+    "stream_start": 0.00999,
+    "stream_step": 0.299,
+    "stream_unit": 0.0138,
     "stream_octet": 0.0135,
-    "wgmma16_start": 1.48,
-    "wgmma16_step": 0.243,
-    "wgmma16_unit": 0.0285,
-    "wgmma16_octet": 0.00211,
-    "wgmma8_e4m3_start": 1.25,
-    "wgmma8_e4m3_step": 0.161,
-    "wgmma8_e4m3_unit": 0.0273,
-    "wgmma8_e4m3_octet": 0.00142,
-    "wgmma8_int8_start": 1.21,
-    "wgmma8_int8_step": 0.121,
-    "wgmma8_int8_unit": 0.0213,
-    "wgmma8_int8_octet": 0.00198,
-    "swapped_start": 0.941,
-    "swapped_step": 0.0815,
-    "swapped_unit": 0.0337,
-    "swapped_octet": 0.00447,
+    "wgmma16_start": 1.5,
+    "wgmma16_step": 0.242,
+    "wgmma16_unit": 0.028,
+    "wgmma16_octet": 0.002,
+    "wgmma8_e4m3_start": 1.28,
+    "wgmma8_e4m3_step": 0.159,
+    "wgmma8_e4m3_unit": 0.0267,
+    "wgmma8_e4m3_octet": 0.00139,
+    "wgmma8_int8_start": 1.24,
+    "wgmma8_int8_step": 0.12,
+    "wgmma8_int8_unit": 0.0208,
+    "wgmma8_int8_octet": 0.00193,
+    "swapped_start": 0.962,
+    "swapped_step": 0.0803,
+    "swapped_unit": 0.0336,
+    "swapped_octet": 0.0042,
     "unswapped_start": 1.11,
-    "unswapped_step": 0.133,
+    "unswapped_step": 0.136,
     "unswapped_unit": 0.0002,
-    "unswapped_octet": 0.00238,
+    "unswapped_octet": 0.00222,
 }
 
 
@@ -128,7 +128,8 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
         else:  # one CTA takes tile after tile
             together, waves, prefetches = 1, rounds, residents > 1
         stalls = (stages == 2) * costs["two_stages"]
-        latency = waves * steps * concurrent(step + 2 * octets * octet, work / stages)
+        chain = step + units // kernel.warps * octets * octet * 2  # a warp takes its units in turn
+        latency = waves * steps * concurrent(chain, work / stages)
 
     weight_bytes = kernel.strips * shape.block_bytes  # of a stage
     if after_quantizer:
