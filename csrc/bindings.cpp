@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <climits>
+#include <cstdlib>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -33,12 +34,16 @@ struct Layout {
   DType scale_type, zero_type;
   ActivationRule rule;
 
-  explicit Layout(const std::vector<int64_t>& fields) {
-    require(fields.size() == 11, "malformed layout");
-    n = fields[0], k = fields[1], weight_type = DType(fields[2]), tiled = fields[3];
-    block_rows = fields[4], group_size = fields[5], scale_type = DType(fields[6]), zero_type = DType(fields[7]);
-    rule = {DType(fields[8]), Scope(fields[9]), fields[10] != 0};
-    require(block_rows > 0 && block_rows <= INT_MAX && group_size >= 32 && group_size <= INT_MAX &&
+  explicit Layout(const std::string& text) {
+    char* cursor = const_cast<char*>(text.c_str());
+    const auto next = [&] {
+      require(*cursor != '\0', "malformed layout");
+      return std::strtoll(cursor, &cursor, 10);
+    };
+    n = next(), k = next(), weight_type = DType(next()), tiled = next();
+    block_rows = next(), group_size = next(), scale_type = DType(next()), zero_type = DType(next());
+    rule = {DType(next()), Scope(next()), next() != 0};
+    require(*cursor == '\0' && block_rows > 0 && block_rows <= INT_MAX && group_size >= 32 && group_size <= INT_MAX &&
                 (group_size & (group_size - 1)) == 0 && is_float(scale_type),
             "malformed layout");
   }
@@ -183,8 +188,8 @@ Operand readable_input(Tensor& x, const MaybeTensor& columns, int m, int device,
 
 Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTensor& channels,
               const MaybeTensor& columns, const MaybeTensor& input_range, const MaybeTensor& bias,
-              const std::vector<int64_t>& fields, const std::string& plan) {
-  const Layout layout(fields);
+              const std::string& layout_text, const std::string& plan) {
+  const Layout layout(layout_text);
   require(x.is_cuda() && x.dim() > 0 && layout.k > 0 && x.sizes().back() == layout.k,
           "the input must be a CUDA tensor of shape [..., K]");
   const DType x_type = float_type(x.scalar_type());

@@ -103,15 +103,16 @@ class QuantLinear(nn.Module):
         return cls(packed, scheme, bias, weight.scales.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Tensor) or x.dtype not in INPUT_DTYPES:
+        if not isinstance(x, Tensor) or (dtype := x.dtype) not in INPUT_DTYPES:
             raise TypeError(
                 f"the input must be a bfloat16, float16 or float32 tensor, not {getattr(x, 'dtype', type(x))}"
             )
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"the input must be [..., {self.in_features}], not {list(x.shape)}")
-        if x.dtype == torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
+        if dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = x.to(torch.get_autocast_dtype("cuda"))
-        bias = self.bias
+        # Eager decoding is bound by the host, where Module.__getattr__ would cost as much as the launch.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return FrozenWeight.apply(x, bias, self)  # type: ignore[no-any-return]
         return self._multiply(x, bias)
@@ -154,7 +155,6 @@ class QuantLinear(nn.Module):
         return f"{sizes}, bias={self.bias is not None}, {self.scheme}"
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        # Eager decoding is bound by the host, where Module.__getattr__ would cost as much as the launch.
         buffers, device = self._buffers, x.device
         codes: Any = buffers["codes"]
         if device != codes.device:
@@ -173,8 +173,7 @@ class QuantLinear(nn.Module):
             buffers["columns"],
             buffers["input_range"],
             bias,
-            # Compiled code checks what it read before every run: one string, or else each field.
-            tuple(map(int, self._layout_text.split())) if torch.compiler.is_compiling() else self._layout,
+            self._layout_text,
             self._plan,
         )
 
@@ -225,7 +224,7 @@ class QuantLinear(nn.Module):
 
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
-        self._layout_text = " ".join(f"{field:d}" for field in self._layout)
+        self._layout_text = self._layout.as_text()
         self._plan = ""
         self._planned_gpu = None
         if self.codes.is_cuda:

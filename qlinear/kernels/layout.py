@@ -52,6 +52,14 @@ class Layout(NamedTuple):
     scope: int
     asymmetric: int  # whether activations have zero points
 
+    def as_text(self) -> str:
+        """For the op. A string passes the dispatcher, and torch.compile's guards, faster than a list does."""
+        return " ".join(f"{field:d}" for field in self)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Layout":
+        return cls(*map(int, text.split()))
+
     @property
     def bits(self) -> int:
         return 4 if self.weight_type == Type.INT4 else 8

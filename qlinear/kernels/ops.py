@@ -17,7 +17,7 @@ LIBRARY = Path(__file__).with_name("_library.abi3.so")
 _definitions = torch.library.Library("qlinear", "DEF")
 _definitions.define(
     "linear(Tensor x, Tensor codes, Tensor groups, Tensor? channels, Tensor? columns, Tensor? input_range, "
-    "Tensor? bias, int[] layout, str plan) -> Tensor"
+    "Tensor? bias, str layout, str plan) -> Tensor"
 )
 _definitions.define(
     "planned_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, int[] blocks, "
@@ -45,15 +45,18 @@ def call(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 def _linear_on_cpu(x: Tensor, *arguments: Any) -> Tensor:
     codes, groups, channels, columns, input_range, bias, layout, _ = arguments
-    return reference.linear(x, PackedWeight(codes, groups, channels, columns, input_range, Layout(*layout)), bias)
+    return reference.linear(
+        x, PackedWeight(codes, groups, channels, columns, input_range, Layout.from_text(layout)), bias
+    )
 
 
 def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:
     *_, layout, _ = arguments
-    return x.new_empty(*x.shape[:-1], Layout(*layout).n)
+    return x.new_empty(*x.shape[:-1], Layout.from_text(layout).n)
 
 
 _definitions.impl("linear", _linear_on_cpu, "CPU")
+_definitions.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # gradients.py wraps the op instead
 torch.library.register_fake("qlinear::linear", _fake_linear, lib=_definitions)
 
 

@@ -19,7 +19,7 @@ BF16 = torch.bfloat16
 
 def op_arguments(layer, x):
     weights = (layer.codes, layer.groups, layer.channels, layer.columns, layer.input_range)
-    return (x, *weights, layer.bias, layer._layout, layer._plan)
+    return (x, *weights, layer.bias, layer._layout_text, layer._plan)
 
 
 @pytest.mark.parametrize("shape", [(0,), (2, 0), (), (2, 3), (1, 1, 1)], ids=str)
@@ -235,7 +235,8 @@ def test_input_on_another_device_is_refused(layer_device, x_device):
     [
         (1, lambda codes: codes[:1], "codes should hold"),
         (2, lambda groups: groups.cpu(), "groups is not on the input's device"),
-        (7, lambda layout: layout._replace(n=48), "should hold"),
+        (7, lambda layout: layout.replace("32", "48", 1), "should hold"),
+        (7, lambda layout: layout[:-2], "malformed layout"),
         (8, lambda plan: "", "no kernel for this M"),
         (8, lambda plan: "1 unheard_of 4 1 1", "this build lacks"),
         (8, lambda plan: "1 stream_32x8 64 1 1", "bad launch"),
