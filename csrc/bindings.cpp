@@ -202,6 +202,7 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   if (layout.tiled) {
     problem.tiled = tiled_weight(problem, layout, codes, groups, channels, device);
   } else {
+    require(!columns, "a plain weight has no column order");
     problem.plain = plain_operand(codes, groups, layout.weight_type, problem.n, round_up<int>(layout.k, 16),
                                   layout.block_rows, layout.group_size == kStepColumns, device);
     if (layout.rule.asymmetric)

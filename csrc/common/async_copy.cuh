@@ -19,6 +19,8 @@ __device__ inline void copy_float_async(float* shared, const float* global) {
                : "memory");
 }
 
+__device__ inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 template <int kMostBytes>
 __device__ inline void copy_with_warp(uint8_t* shared, const uint8_t* global, int bytes, int lane) {
 #pragma unroll

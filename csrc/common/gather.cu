@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int column = start; column < gather.x_columns; column += kThreads * kWidth)
         copy_async(reinterpret_cast<uint8_t*>(staged + row * gather.x_columns + column), x + row * stride + column);
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_all_copies();
     __syncthreads();
     x = staged, stride = gather.x_columns;
   }

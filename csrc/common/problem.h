@@ -98,7 +98,7 @@ struct Problem {
   Operand plain;      // or this
   // False for scaled_mm, whose second operand the previous kernel may still be writing.
   bool weight_is_constant;
-  ActivationRule rule;  // for the kernels that quantize x themselves
+  ActivationRule rule;  // how x is quantized, by the GEMM or before it
   // For 8-bit x with zero points, y[m, n] -= token_offsets[m] * weight_sums[n]. Otherwise null.
   const float* token_offsets;
   const float* weight_sums;

@@ -108,7 +108,7 @@ void launch_config(const Problem& problem, const Launch& launch) {
   const TileOrder tiles(problem, C::kStrips, C::kTokens);
 
   RingShape shape;
-  const int group_bytes = C::Codes::kTiled ? problem.tiled.block_group_bytes() : kStripChannels * sizeof(float);
+  const int group_bytes = C::Codes::kTiled ? problem.tiled.block_group_bytes() : kPlainRecordBytes;
   shape.stage_bytes = C::kCodeBytes + round_up(C::kStrips * group_bytes, 128);
   const int rows = std::min(problem.m, C::kTokens), x_bytes = C::kFused ? 0 : rows * kRowBytes;
   const int input_bytes = C::kFused ? problem.steps * QuantizedInput<typename C::Element>::step_bytes(rows) : 0;

@@ -80,7 +80,7 @@ class QuantizedInput : Place {
 
   // The whole CTA must call this.
   __device__ void quantize(Ledger* ledgers) const {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_all_copies();
     if (problem_.rule.scope == Scope::kGroup) quantize_groups();
     else quantize_rows(survey(ledgers));
     __syncwarp();

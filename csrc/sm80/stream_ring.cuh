@@ -10,7 +10,8 @@
 namespace qlinear::stream {
 
 constexpr int kMaxStages = 4;
-constexpr int kRowBytes = kStepColumns * 2;  // one token's share of a step
+constexpr int kPlainRecordBytes = kStripChannels * sizeof(float);  // a plain weight's scales, for one strip
+constexpr int kRowBytes = kStepColumns * 2;                        // one token's share of a step
 
 // Where the 16-byte piece `chunk` of a row of x lies. The XOR spreads a column of pieces over all banks.
 // Padding the rows would too, but cp.async is several times slower into rows that are not aligned.
@@ -31,7 +32,7 @@ struct Ledger {
 };
 
 // Fetches the weights of the steps `warp`, `warp + warps`, ... in order.
-// On Hopper, tiled weights come by bulk copy, which costs the warp two instructions a step.
+// On Hopper, tiled weights come by bulk copy, which takes one lane two copies a step.
 template <typename C>
 class WarpRing {
   static constexpr bool kBulk = kHopperCode && C::Codes::kTiled;

@@ -91,7 +91,7 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
   using T = typename C::Element;
   using Codes = typename C::Codes;
   constexpr int kGroupSlices = kSlices / C::kGroups;
-  const int group_bytes = Codes::kTiled ? weight.group_bytes : kStripChannels * sizeof(float);
+  const int group_bytes = Codes::kTiled ? weight.group_bytes : kPlainRecordBytes;
   const auto record = [&](int strip, int group) {
     return stage + C::kCodeBytes + (strip * C::kGroups + group) * group_bytes;
   };

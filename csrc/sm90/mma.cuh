@@ -13,7 +13,7 @@ using e4m3 = cute::float_e4m3_t;
 
 // Names a K-major tile with the 128-byte swizzle, as TMA writes it. Adding bytes / 16 moves the start,
 // which is cheapest before the address is widened.
-__device__ inline uint64_t describe_tile(const uint8_t* shared, uint32_t sixteens = 0) {
+__device__ inline uint64_t describe_tile(const uint8_t* shared, uint32_t sixteens) {
   constexpr uint64_t kSwizzle128 = uint64_t(1) << 62;
   constexpr uint64_t kOctetStride = uint64_t(8 * kSwizzleBytes / 16) << 32;
   return kSwizzle128 | kOctetStride | ((cute::cast_smem_ptr_to_uint(shared) & 0x3ffff) / 16 + sixteens);

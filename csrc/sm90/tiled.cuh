@@ -11,7 +11,7 @@
 namespace qlinear::hopper {
 
 // A stage is [x | codes | groups]. x is kBoxes boxes of kTokens rows by 128 bytes.
-template <typename T, typename Codes, int kTokens, int kBoxes>
+template <typename Codes, int kTokens, int kBoxes>
 struct TiledBody {
   static constexpr int kOctets = kTokens / 8;
   static constexpr int kFours = kOctets;
@@ -55,6 +55,7 @@ struct TiledBody {
 
   template <typename Body>
   static void launch(const Problem& problem, const Launch& launch) {
+    require(problem.x.scales.step_stride == 0, "tiled weights cannot take activation scales that change along K");
     const int stage_bytes = groups_offset(launch.warps) + launch.warps * problem.tiled.block_group_bytes();
     launch_pipeline<Body>(problem, launch, TileOrder(problem, launch.warps, kTokens), stage_bytes);
   }

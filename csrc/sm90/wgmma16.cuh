@@ -8,10 +8,10 @@
 namespace qlinear::hopper {
 
 template <typename Dequantizer, int kTokens, int kMaxWarps_>
-struct Wgmma16 : TiledBody<typename Dequantizer::Element, typename Dequantizer::Codes, kTokens, 2> {
+struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
   using T = typename Dequantizer::Element;
   using Codes = typename Dequantizer::Codes;
-  using Base = TiledBody<T, Codes, kTokens, 2>;
+  using Base = TiledBody<Codes, kTokens, 2>;
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr bool kWide = kTokens > 128;

@@ -41,8 +41,8 @@ struct Int4To {
 };
 
 template <typename T, typename X, bool kZeros, int kGroups, int kTokens, int kMaxWarps_>
-struct Wgmma8 : TiledBody<T, Int4, kTokens, 1> {
-  using Base = TiledBody<T, Int4, kTokens, 1>;
+struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
+  using Base = TiledBody<Int4, kTokens, 1>;
   using Converter = Int4To<X, kZeros>;
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
