@@ -112,7 +112,7 @@ class QuantLinear(nn.Module):
         if dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = x.to(torch.get_autocast_dtype("cuda"))
         # Eager decoding is bound by the host, where Module.__getattr__ would cost as much as the launch.
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return FrozenWeight.apply(x, bias, self)  # type: ignore[no-any-return]
         return self._multiply(x, bias)
@@ -232,7 +232,11 @@ class QuantLinear(nn.Module):
                 self._make_plan()
 
     def _apply(self, fn: Any, recurse: bool = True) -> "QuantLinear":
-        super()._apply(fn, recurse)
+        def sparing_integers(tensor: Tensor) -> Any:  # unlike every other cast, Module.type takes them too
+            return fn(tensor) if tensor.is_floating_point() else tensor.to(fn(tensor.new_empty(0)).device)
+
+        casts_integers = any(fn(torch.empty(0, dtype=kind)).dtype != kind for kind in (torch.uint8, torch.int32))
+        super()._apply(sparing_integers if casts_integers else fn, recurse)
         self._float_dtype = fn(torch.empty(0, dtype=self._float_dtype)).dtype
         self._prepare()
         return self

@@ -46,10 +46,30 @@ class WeightView(Tensor):
     def data(self, value: Tensor) -> None:
         raise RuntimeError(READ_ONLY)
 
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    def _viewed(self, view: Callable[[Tensor], Any]) -> Any:
+        """Slices are read-only too: a write to a slice of the dequantized copy would be lost."""
+
+        def part(pick: Callable[[Tensor], Tensor]) -> WeightView:
+            like = pick(outline)
+            return WeightView(
+                lambda: pick(self.dequantizer().to(self.dtype)).contiguous(), like.shape, like.dtype, self.device
+            )
+
+        outline = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        if isinstance(parts := view(outline), Tensor):
+            return part(view)
+        return [part(lambda whole, index=index: view(whole)[index]) for index in range(len(parts))]  # type: ignore[misc]
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is torch.ops.aten.detach.default:
-            return cls(args[0].dequantizer, args[0].shape, args[0].dtype, args[0].device)
+        if op.is_view and isinstance(args[0], cls):
+            return args[0]._viewed(lambda whole: op(whole, *args[1:], **kwargs or {}))
         if op._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
             raise RuntimeError(READ_ONLY)
         warnings.warn(

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import io
 import warnings
 
@@ -9,6 +10,7 @@ from torch import nn
 from helpers import E4M3, make_case
 from qlinear import QuantLinear
 from qlinear.kernels import ops
+from qlinear.scheme import load_scheme
 
 VALUES = torch.randint(-8, 8, (16, 256), dtype=torch.int8, generator=torch.Generator().manual_seed(0))
 SCALES = torch.ones(16, 2)
@@ -116,11 +118,18 @@ def reloaded(layer):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize(
-    "journey",
-    [copy.deepcopy, reloaded, nn.Module.half, nn.Module.double, lambda layer: layer.to(BF16), nn.Module.cpu],
-    ids=["deepcopy", "pickle", "half", "double", "bfloat16", "cpu"],
-)
+JOURNEYS = {
+    "deepcopy": copy.deepcopy,
+    "pickle": reloaded,
+    "half": nn.Module.half,
+    "double": nn.Module.double,
+    "bfloat16": lambda layer: layer.to(BF16),
+    "type": lambda layer: nn.Sequential(layer).type(torch.float16)[0],
+    "cpu": nn.Module.cpu,
+}
+
+
+@pytest.mark.parametrize("journey", JOURNEYS.values(), ids=JOURNEYS)
 @pytest.mark.parametrize(
     "options",
     [
@@ -173,12 +182,31 @@ def test_weight_describes_itself_for_free_and_reports_real_use():
         assert torch.equal(layer.weight * 1, layer.dequantize().half())
 
 
+@pytest.mark.filterwarnings("ignore:.*expands the layer")
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda weight: weight[2, 3:9].tolist(),
+        lambda weight: weight.T.reshape(-1)[5].item(),
+        lambda weight: [part.sum().item() for part in weight.split(3)],
+        lambda weight: weight[1].numpy().tolist(),
+        lambda weight: nn.functional.linear(torch.eye(64), weight).tolist(),
+    ],
+)
+def test_slices_of_weight_read_as_those_of_the_dequantized_weight(read):
+    layer = QuantLinear.from_float(nn.Linear(64, 8))
+    assert read(layer.weight) == read(layer.dequantize())
+
+
 @pytest.mark.parametrize(
     "write",
     [
         lambda weight: weight.zero_(),
         lambda weight: weight.data.add_(1),
         lambda weight: weight.detach().mul_(2),
+        lambda weight: weight[0].zero_(),
+        lambda weight: weight.data[:4].T.mul_(2),
+        lambda weight: weight.chunk(2)[1].copy_(torch.ones(4, 64)),
         lambda weight: weight.__setitem__(0, 1),
         lambda weight: setattr(weight, "data", torch.zeros(8, 64)),
     ],
@@ -186,6 +214,12 @@ def test_weight_describes_itself_for_free_and_reports_real_use():
 def test_writes_to_weight_are_refused_rather_than_lost(write):
     with pytest.raises(RuntimeError, match="read-only"):
         write(QuantLinear.from_float(nn.Linear(64, 8)).weight)
+
+
+@pytest.mark.parametrize("name", ["w4a8-fp8", "w8a8-int8"])
+def test_only_fp8_weights_take_other_activation_scales_than_one_per_token(name):
+    with pytest.raises(ValueError, match="cannot take an activation scale per group"):
+        dataclasses.replace(load_scheme(name), activation_scope="group")
 
 
 def test_the_cpu_names_its_reference_and_has_nothing_to_force():
