@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +50,8 @@ def test_the_chart_names_every_scheme_and_shape(tmp_path):
         (["--group-size", "48"], "group_size must be"),
         (["--json", "no/such/folder/rows.json"], "cannot write"),
         (["--chart", "chart.xyz"], "must end in"),
+        (["--group-size", "64", "--schemes", "fp8-block"], "128 or -1"),
+        (["--group-size", "64"], "no CUDA GPU"),
         ([], "no CUDA GPU"),
     ],
 )
@@ -76,6 +79,16 @@ def test_inspect_shows_every_layer_and_every_problem(checkpoint, device, capsys)
     assert failure("inspect", checkpoint.write(), "--device", device) == 1
     problems = capsys.readouterr().out.partition("Problems:")[2]
     assert "model.norm.weight is missing" in problems and f"{FIRST}.scales is invalid: NaN" in problems
+
+
+def test_pack_follows_links_to_the_blobs_of_its_own_repository_only(checkpoint, tmp_path):
+    snapshot = shutil.copytree(checkpoint.path, tmp_path / "own" / "snapshots" / "revision")
+    for repository in ("own", "other"):
+        (tmp_path / repository / "blobs").mkdir(parents=True)
+        (tmp_path / repository / "blobs" / "hash").write_text(repository)
+        (snapshot / f"{repository}.txt").symlink_to(tmp_path / repository / "blobs" / "hash")
+    main(["pack", str(snapshot), str(tmp_path / "packed"), "--device", "cpu"])
+    assert [path.read_text() for path in (tmp_path / "packed").glob("*.txt")] == ["own"]
 
 
 def test_pack_converts_there_and_back_with_the_other_files(checkpoint, tmp_path, device, capsys):

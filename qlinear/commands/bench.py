@@ -24,9 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--schemes",
         nargs="+",
         choices=presets(),
-        default=list(presets()),
         metavar="SCHEME",
-        help=f"default: all of {', '.join(presets())}",
+        help=f"default: all of {', '.join(presets())}; with --group-size, those that have groups",
     )
     parser.add_argument("--group-size", type=int, help="default: each preset's")
     parser.add_argument(
@@ -40,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    schemes = [load_scheme(name, group_size=args.group_size) for name in args.schemes]
+    names = args.schemes or [name for name, one in presets().items() if not (args.group_size and one.is_blockwise)]
+    schemes = [load_scheme(name, group_size=args.group_size) for name in names]
     for path in filter(None, (args.json, args.chart)):
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")

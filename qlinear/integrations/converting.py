@@ -76,12 +76,13 @@ def copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> N
     if not home.is_dir():
         unwanted = [f"*{suffix}" for suffix in WEIGHT_SUFFIXES] + ["onnx/*", "original/*"]
         home = Path(snapshot_download(checkpoint.name, revision=checkpoint.revision, ignore_patterns=unwanted))
+    # The hub's cache links to its own blobs. Any other link could carry a private file into a folder that is shared.
+    allowed = [home.resolve(), *(one.with_name("blobs") for one in home.resolve().parents if one.name == "snapshots")]
     for path in filter(Path.is_file, (*home.iterdir(), *home.glob("additional_chat_templates/*"))):
         name = str(path.relative_to(home))
         if name in ("config.json", *SIDE_CONFIGS) or name.endswith(WEIGHT_SUFFIXES):
             continue
-        # The hub's cache links to its blobs. Any other link could carry a private file into a folder that is shared.
-        if not path.resolve().is_relative_to(home.resolve()) and path.resolve().parent.name != "blobs":
+        if not any(map(path.resolve().is_relative_to, allowed)):
             notices.add("links that lead out of the folder are not followed, so copy these yourself", name)
             continue
         (folder / name).parent.mkdir(exist_ok=True)
