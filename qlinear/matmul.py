@@ -11,7 +11,7 @@ from qlinear.kernels.catalog import PLAIN_BLOCK_BYTES, Shape, plain_families
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.layout import aligned_rows
 from qlinear.kernels.tiling import STEP, STRIP
-from qlinear.scheme import ALL
+from qlinear.scheme import ALL, count_of
 from qlinear.weight import STORED_FLOATS, QuantizedWeight, require_e4m3
 
 
@@ -63,7 +63,7 @@ def _checked_scales(operand: Tensor, scales: Tensor, block: tuple[int, int], nam
     rows, columns = block
     if (rows < 1 and rows != ALL) or (columns not in (STEP, ALL) and columns < operand.shape[1]):
         raise ValueError(f"block_{name} must be positive rows by 128 columns, with -1 for all of either, not {block}")
-    shape = tuple(1 if size == ALL else -(-length // size) for size, length in zip(block, operand.shape, strict=True))
+    shape = tuple(map(count_of, operand.shape, block))
     as_vector = scales.ndim < 2 and shape[1] == 1 and scales.numel() == shape[0]
     if scales.shape != shape and not as_vector:
         raise ValueError(

@@ -16,6 +16,16 @@ CODE_RANGES = {"int4": (-8, 7), "int8": (-128, 127), "e4m3": (-448, 448)}
 OPTIONS = ("group_size", "block_rows", "symmetric", "symmetric_activations")
 
 
+def count_of(length: int, size: int) -> int:
+    """How many groups or blocks cover a dimension."""
+    return 1 if size == ALL else -(-length // size)
+
+
+def is_blockwise(weights: str, quantizes_activations: bool) -> bool:
+    """Whether scales may span rows, as in FP8 and W8A8. Such weights have no zero points and no act-order."""
+    return weights == "e4m3" or (weights == "int8" and quantizes_activations)
+
+
 @dataclasses.dataclass(frozen=True)
 class Scheme:
     name: str
@@ -46,6 +56,8 @@ class Scheme:
             raise ValueError(f"{self.name} has no weight zero points; w8a16 and the w4 schemes do")
         if not self.is_blockwise and self.block_rows != 1:
             raise ValueError(f"{self.name} has a scale for every row, so block_rows must be 1")
+        if self.activation_scope not in (("token", "group", "tensor") if self.weights == "e4m3" else ("token",)):
+            raise ValueError(f"{self.weights} weights cannot take an activation scale per {self.activation_scope}")
         if not self.symmetric_activations and self.activations != "int8":
             raise ValueError(f"only int8 activations can have zero points, and {self.name} has none")
 
@@ -55,13 +67,11 @@ class Scheme:
 
     @property
     def is_blockwise(self) -> bool:
-        """Whether scales may span rows, as in FP8 and W8A8. Such weights have no zero points and no act-order."""
-        return self.weights == "e4m3" or (self.weights == "int8" and self.activations is not None)
+        return is_blockwise(self.weights, self.activations is not None)
 
     def stored_bytes(self, n: int, k: int) -> int:
         """Roughly, for an [n, k] weight."""
-        rows = 1 if self.block_rows == ALL else -(-n // self.block_rows)
-        groups = rows * (1 if self.group_size == ALL else -(-k // self.group_size))
+        groups = count_of(n, self.block_rows) * count_of(k, self.group_size)
         return n * k // (2 if self.weights == "int4" else 1) + groups * (4 if self.is_blockwise else 3 - self.symmetric)
 
     def __str__(self) -> str:

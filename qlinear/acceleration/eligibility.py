@@ -63,8 +63,8 @@ def call_obstacle(model: Any, inputs: Tensor, mask: Any, cache: Any, others: dic
         return "it may need gradients; use model.eval() and torch.no_grad()"
     if torch.is_autocast_enabled(inputs.device.type):
         return "autocast is on"
-    for name in ("output_attentions", "output_hidden_states"):
-        if others.get(name) is None and getattr(model.config, name, False):
+    for name, usual in (("output_attentions", False), ("output_hidden_states", False), ("use_cache", True)):
+        if others.get(name) is None and bool(getattr(model.config, name, usual)) != usual:
             return f"the config sets {name}"
     for name, value in others.items():
         if value is not None and value is not (name in ("use_cache", "return_dict")):

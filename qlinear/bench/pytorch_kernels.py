@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qlinear.bench.timing import cold_copies, microseconds
-from qlinear.scheme import ALL, Scheme
+from qlinear.scheme import ALL, Scheme, count_of
 from qlinear.weight import E4M3
 
 Multiply = Callable[..., Tensor]  # (x, *weights)
@@ -50,8 +50,7 @@ def _fp8(scheme: Scheme, n: int, x: Tensor) -> tuple[Tensor, _Layer]:
     (m, k), dtype = x.shape, x.dtype
 
     def scales(rows: int, block_rows: int) -> Tensor:
-        groups = 1 if scheme.group_size == ALL else -(-k // scheme.group_size)
-        return torch.ones(1 if block_rows == ALL else -(-rows // block_rows), groups, device=x.device)
+        return torch.ones(count_of(rows, block_rows), count_of(k, scheme.group_size), device=x.device)
 
     x_scales = scales(m, ALL if scheme.activation_scope == "tensor" else 1).T.contiguous().T
     weights = [x.new_empty(n, k).normal_().to(E4M3), scales(n, scheme.block_rows)]

@@ -10,9 +10,9 @@ from qlinear.formats.files import FLOATS
 from qlinear.formats.fp8 import require_wide_blocks
 from qlinear.formats.plain import BITS, BLOCK_COLUMNS, Activations, PlainLayer
 from qlinear.formats.settings import Patterns, Settings
-from qlinear.formats.stored import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule, count_of
+from qlinear.formats.stored import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule
 from qlinear.formats.words import unpack_words, word_count
-from qlinear.scheme import ALL
+from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 
 PACKED = "pack-quantized"

@@ -5,8 +5,8 @@ import torch
 from qlinear.formats.files import FLOATS
 from qlinear.formats.plain import BLOCK_COLUMNS, Activations, PlainLayer, fits_blocks
 from qlinear.formats.settings import Settings
-from qlinear.formats.stored import ONE_NUMBER, Reader, Recipe, StoredModule, count_of
-from qlinear.scheme import ALL
+from qlinear.formats.stored import ONE_NUMBER, Reader, Recipe, StoredModule
+from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 
 

@@ -18,12 +18,11 @@ from qlinear.formats.stored import (
     StoredModule,
     UnfitError,
     Writer,
-    count_of,
     integer_zeros,
     is_head,
 )
 from qlinear.formats.words import pack_words, unpack_words, word_count
-from qlinear.scheme import ALL
+from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 
 # v1 stores each zero point less one, subtracted from the whole word: a zero of 0 borrows from its neighbour.

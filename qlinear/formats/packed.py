@@ -7,7 +7,7 @@ import torch
 
 from qlinear.formats.plain import Activations, PlainLayer, activations_of, as_scheme, scheme_for
 from qlinear.formats.settings import Settings
-from qlinear.formats.stored import CPU, Reader, Recipe, Shape, StoredModule, count_of
+from qlinear.formats.stored import CPU, Reader, Recipe, Shape, StoredModule
 from qlinear.kernels import tiling
 from qlinear.kernels.layout import (
     BUFFERS,
@@ -27,7 +27,7 @@ from qlinear.kernels.layout import (
 )
 from qlinear.kernels.tiling import STEP, STRIP
 from qlinear.quantize.activations import StaticRange, checked_range
-from qlinear.scheme import ALL, Scheme
+from qlinear.scheme import ALL, Scheme, count_of
 from qlinear.weight import QuantizedWeight, checked_weight, require_no_nan
 
 VERSION_KEY = "qlinear_format_version"

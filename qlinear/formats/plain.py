@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from qlinear.quantize.activations import StaticRange
-from qlinear.scheme import ALL, Scheme
+from qlinear.scheme import ALL, Scheme, is_blockwise
 from qlinear.weight import QuantizedWeight
 
 BITS = {"int4": 4, "int8": 8, "e4m3": 8}
@@ -83,7 +83,7 @@ def as_scheme(layer: PlainLayer) -> tuple[QuantizedWeight, Scheme]:
     """Repeats scales and zeros until their groups have a size that the kernels take."""
     kind, weight, activations = layer
     k, width = weight.values.shape[1], weight.group_size
-    blockwise = kind == "e4m3" or (kind == "int8" and activations is not None)
+    blockwise = is_blockwise(kind, activations is not None)
     if not blockwise:
         weight = per_row(weight)
     size = math.gcd(width, BLOCK_COLUMNS if blockwise else 1 << 24)

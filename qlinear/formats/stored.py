@@ -15,7 +15,7 @@ from qlinear.formats.plain import BITS, PlainLayer
 from qlinear.formats.settings import CheckpointError
 from qlinear.notices import Notices
 from qlinear.quantize.activations import StaticRange, static_range
-from qlinear.scheme import ALL, CODE_RANGES
+from qlinear.scheme import CODE_RANGES, count_of
 from qlinear.weight import QuantizedWeight, stored_floats
 
 if TYPE_CHECKING:
@@ -24,11 +24,6 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 CPU = torch.device("cpu")
 ONE_NUMBER: tuple[Shape, ...] = ((), (1,), (1, 1))
-
-
-def count_of(length: int, size: int) -> int:
-    """How many groups or blocks cover a dimension."""
-    return 1 if size == ALL else -(-length // size)
 
 
 def is_head(name: str) -> bool:

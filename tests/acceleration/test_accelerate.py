@@ -156,6 +156,12 @@ def test_what_it_cannot_speed_up_works_with_one_notice(device, changes, options,
     assert sum((cause or "gate_proj, up_proj stay separate") in str(one.message) for one in caught) == 1
 
 
+def test_a_config_without_a_cache_gets_none(device):
+    _, fast = pair(device, use_cache=False)
+    with torch.no_grad(), pytest.warns(UserWarning, match="the config sets use_cache"):
+        assert fast(torch.ones(1, 3, dtype=torch.long, device=device)).past_key_values is None
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
