@@ -13,50 +13,50 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 # In microseconds, as `evals/tune.py` fits them to an H100. A unit is 16 rows of a tile by one step. Each family has:
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
-    "dram_per_mb": 0.28,
-    "plain_per_mb": 0.0683,  # what a streaming kernel adds to gather a row-major weight
-    "l2_per_kb": 0.00499,  # into one SM
+    "dram_per_mb": 0.277,
+    "plain_per_mb": 0.0685,  # what a streaming kernel adds to gather a row-major weight
+    "l2_per_kb": 0.00493,  # into one SM
     "overlap": 1.68,  # how sharply the slower of an SM's concurrent activities hides the faster
-    "dram_overlap": 6.02,  # the same, between the SMs and memory
-    "cold_start": 0.266,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.524,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "deep_ring": 0.616,  # of asking for 100 kB per SM at once, which delays x; it grows with the square
-    "two_stages": 0.309,  # share of its time that a Hopper kernel stalls with so short a ring
-    "consumer": 0.0733,  # setting up one warp of a Hopper kernel
-    "store": 0.013,  # per 16 x 8 sums
-    "exchange": 0.0297,  # and what they add by crossing a cluster
-    "rank": 0.0796,  # launching each CTA of a cluster, and waiting for it
-    "warp": 0.0539,  # setting up one warp of a streaming kernel, and adding its sums
-    "stage": 0.527,  # filling one stage of its rings
+    "dram_overlap": 5.68,  # the same, between the SMs and memory
+    "cold_start": 0.263,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.47,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "deep_ring": 0.62,  # of asking for 100 kB per SM at once, which delays x; it grows with the square
+    "two_stages": 0.311,  # share of its time that a Hopper kernel stalls with so short a ring
+    "consumer": 0.0763,  # setting up one warp of a Hopper kernel
+    "store": 0.0134,  # per 16 x 8 sums
+    "exchange": 0.0293,  # and what they add by crossing a cluster
+    "rank": 0.0786,  # launching each CTA of a cluster, and waiting for it
+    "warp": 0.0538,  # setting up one warp of a streaming kernel, and adding its sums
+    "stage": 0.529,  # filling one stage of its rings
     "wave": 1.17,  # replacing its CTAs with the next
-    "quantize": 0.843,  # a separate kernel for the activations
-    "quantize_warp": 0.0392,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused_piece": 0.456,  # the latency of quantizing two steps of a token in the GEMM instead
-    "fused_warp": 0.0195,  # and the work of it
+    "quantize": 0.855,  # a separate kernel for the activations
+    "quantize_warp": 0.0393,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused_piece": 0.453,  # the latency of quantizing two steps of a token in the GEMM instead
+    "fused_warp": 0.0196,  # and the work of it
     "stream_start": 0.00999,
     "stream_step": 0.299,
-    "stream_unit": 0.0138,
-    "stream_octet": 0.0135,
-    "wgmma16_start": 1.5,
+    "stream_unit": 0.0137,
+    "stream_octet": 0.0136,
+    "wgmma16_start": 1.49,
     "wgmma16_step": 0.242,
-    "wgmma16_unit": 0.028,
-    "wgmma16_octet": 0.002,
+    "wgmma16_unit": 0.0278,
+    "wgmma16_octet": 0.00201,
     "wgmma8_e4m3_start": 1.28,
-    "wgmma8_e4m3_step": 0.159,
-    "wgmma8_e4m3_unit": 0.0267,
+    "wgmma8_e4m3_step": 0.158,
+    "wgmma8_e4m3_unit": 0.0264,
     "wgmma8_e4m3_octet": 0.00139,
     "wgmma8_int8_start": 1.24,
-    "wgmma8_int8_step": 0.12,
-    "wgmma8_int8_unit": 0.0208,
-    "wgmma8_int8_octet": 0.00193,
-    "swapped_start": 0.962,
-    "swapped_step": 0.0803,
-    "swapped_unit": 0.0336,
-    "swapped_octet": 0.0042,
-    "unswapped_start": 1.11,
-    "unswapped_step": 0.136,
+    "wgmma8_int8_step": 0.117,
+    "wgmma8_int8_unit": 0.0206,
+    "wgmma8_int8_octet": 0.00194,
+    "swapped_start": 0.958,
+    "swapped_step": 0.0788,
+    "swapped_unit": 0.0333,
+    "swapped_octet": 0.00424,
+    "unswapped_start": 1.12,
+    "unswapped_step": 0.131,
     "unswapped_unit": 0.0002,
-    "unswapped_octet": 0.00222,
+    "unswapped_octet": 0.00225,
 }
 
 
@@ -103,9 +103,10 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     if rounds == 1:  # spread_evenly
         residents = min(residents, kernel.residents)
     after_quantizer = shape.quantizes_to != Type.NONE and family != "fused"
-    load = rounds + (costs["crowding"] if after_quantizer and rounds < residents else 0)
-    together = min(rounds, residents)
-    waves, prefetches = -(-rounds // residents), rounds < residents
+    ctas = rounds if kernel.instance.streams or kernel.splits > 1 else 1  # or else one takes tile after tile
+    together, prefetches = min(ctas, residents), ctas < residents
+    waves = -(-rounds // together)
+    load = rounds + (costs["crowding"] * (rounds // ctas) if after_quantizer and prefetches else 0)
     per_mb, ring_steps, stalls = costs["dram_per_mb"], stages, 0.0
 
     def concurrent(*times: float, sharpness: float = costs["overlap"]) -> float:
@@ -125,8 +126,6 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
         extra = kernel.warps * costs["consumer"] + load * units * octets * costs["store"] / kernel.splits
         if kernel.splits > 1:
             extra = extra + kernel.splits * costs["rank"] + load * units * octets * costs["exchange"]
-        else:  # one CTA takes tile after tile
-            together, waves, prefetches = 1, rounds, residents > 1
         stalls = (stages == 2) * costs["two_stages"]
         chain = step + units // kernel.warps * octets * octet * 2  # a warp takes its units in turn
         latency = waves * steps * concurrent(chain, work / stages)

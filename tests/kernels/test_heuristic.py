@@ -83,3 +83,13 @@ def test_other_gpus_are_told_what_they_lose():
     fp8, int4 = (make_case(16, 128, "cpu", scheme=scheme).layer._layout for scheme in ("fp8-block", "w4a16"))
     assert plan.notice(H100, fp8) is None
     assert "weight-only" in plan.notice(GPUS[-1], fp8) and "slower than bf16" in plan.notice(GPUS[-1], int4)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "w4a8-fp8"])
+@pytest.mark.parametrize("n", [20480, 22016, 37888])
+def test_wide_layers_leave_no_room_for_their_ctas_to_pile_up_behind_the_quantizer(scheme, n):
+    """Two persistent CTAs on one SM each take all their tiles at half speed."""
+    weight = shape(scheme, n)
+    for m in (32, 48, 64):
+        kernel = plan.look_up(choose_kernels(H100, weight), m)
+        assert kernel.tiles(weight, m) <= H100.sm_count or kernel.footprint(H100, weight, m).residents == 1
