@@ -1,5 +1,6 @@
 """What `QuantLinear.weight` returns, for model code written against nn.Linear."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -55,16 +56,17 @@ class WeightView(Tensor):
     def _viewed(self, view: Callable[[Tensor], Any]) -> Any:
         """Slices are read-only too: a write to a slice of the dequantized copy would be lost."""
 
-        def part(pick: Callable[[Tensor], Tensor]) -> WeightView:
-            like = pick(outline)
-            return WeightView(
-                lambda: pick(self.dequantizer().to(self.dtype)).contiguous(), like.shape, like.dtype, self.device
-            )
+        def compute() -> Any:
+            return view(self.dequantizer().to(self.dtype))
 
-        outline = torch.empty(self.shape, dtype=self.dtype, device="meta")
-        if isinstance(parts := view(outline), Tensor):
-            return part(view)
-        return [part(lambda whole, index=index: view(whole)[index]) for index in range(len(parts))]  # type: ignore[misc]
+        def stand_in(like: Tensor, values: Callable[[], Tensor]) -> WeightView:
+            return WeightView(lambda: values().contiguous(), like.shape, like.dtype, self.device)
+
+        outline = view(torch.empty(self.shape, dtype=self.dtype, device="meta"))
+        if isinstance(outline, Tensor):
+            return stand_in(outline, compute)
+        parts = functools.cache(compute)  # or a loop over rows would expand the layer for each
+        return [stand_in(like, lambda index=index: parts()[index]) for index, like in enumerate(outline)]  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -198,6 +198,14 @@ def test_slices_of_weight_read_as_those_of_the_dequantized_weight(read):
     assert read(layer.weight) == read(layer.dequantize())
 
 
+@pytest.mark.filterwarnings("ignore:.*expands the layer")
+def test_a_loop_over_the_rows_of_weight_expands_the_layer_once(monkeypatch):
+    layer = QuantLinear.from_float(nn.Linear(64, 8))
+    weight, calls = layer.dequantize(), []
+    monkeypatch.setattr(layer, "dequantize", lambda: calls.append(None) or weight)
+    assert [row.tolist() for row in layer.weight] == weight.tolist() and len(calls) == 1
+
+
 @pytest.mark.parametrize(
     "write",
     [
