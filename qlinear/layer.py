@@ -233,10 +233,11 @@ class QuantLinear(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> "QuantLinear":
         def sparing_integers(tensor: Tensor) -> Any:  # unlike every other cast, Module.type takes them too
-            return fn(tensor) if tensor.is_floating_point() else tensor.to(fn(tensor.new_empty(0)).device)
+            if not tensor.is_floating_point() and (probe := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(probe.device)
+            return fn(tensor)
 
-        casts_integers = any(fn(torch.empty(0, dtype=kind)).dtype != kind for kind in (torch.uint8, torch.int32))
-        super()._apply(sparing_integers if casts_integers else fn, recurse)
+        super()._apply(sparing_integers, recurse)
         self._float_dtype = fn(torch.empty(0, dtype=self._float_dtype)).dtype
         self._prepare()
         return self

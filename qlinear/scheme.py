@@ -26,6 +26,11 @@ def is_blockwise(weights: str, quantizes_activations: bool) -> bool:
     return weights == "e4m3" or (weights == "int8" and quantizes_activations)
 
 
+def activation_scopes(weights: str) -> tuple[str, ...]:
+    """What may share a dynamic activation scale, as far as the kernels go."""
+    return ("token", "group", "tensor") if weights == "e4m3" else ("token",)
+
+
 @dataclasses.dataclass(frozen=True)
 class Scheme:
     name: str
@@ -56,7 +61,7 @@ class Scheme:
             raise ValueError(f"{self.name} has no weight zero points; w8a16 and the w4 schemes do")
         if not self.is_blockwise and self.block_rows != 1:
             raise ValueError(f"{self.name} has a scale for every row, so block_rows must be 1")
-        if self.activation_scope not in (("token", "group", "tensor") if self.weights == "e4m3" else ("token",)):
+        if self.activation_scope not in activation_scopes(self.weights):
             raise ValueError(f"{self.weights} weights cannot take an activation scale per {self.activation_scope}")
         if not self.symmetric_activations and self.activations != "int8":
             raise ValueError(f"only int8 activations can have zero points, and {self.name} has none")

@@ -105,12 +105,11 @@ __device__ void store_codes(const Job& job, int row, int column, const Quantizer
   using Held = Holding<kPieces>;
   const int64_t index = int64_t(row) * job.padded_columns + column;
   const int room = job.padded_columns - column;
-  uint4 codes[kPieces];
   if (job.form == Form::kWide) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      codes[i] = quantizer.wide(pieces[i]);
-      if (Held::offset(i) < room) *reinterpret_cast<uint4*>(job.codes + 2 * (index + Held::offset(i))) = codes[i];
+      const uint4 codes = quantizer.wide(pieces[i]);
+      if (Held::offset(i) < room) *reinterpret_cast<uint4*>(job.codes + 2 * (index + Held::offset(i))) = codes;
     }
     return;
   }

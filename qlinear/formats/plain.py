@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from qlinear.quantize.activations import StaticRange
-from qlinear.scheme import ALL, Scheme, is_blockwise
+from qlinear.scheme import ALL, Scheme, activation_scopes, is_blockwise
 from qlinear.weight import QuantizedWeight
 
 BITS = {"int4": 4, "int8": 8, "e4m3": 8}
@@ -46,9 +46,7 @@ def activation_obstacle(layer: PlainLayer) -> str | None:
         return None
     if kind not in ("int4", activations.kind):
         return f"{activations.kind} activations with {kind} weights"
-    if activations.static is None and activations.scope not in (
-        ("token", "group", "tensor") if kind == "e4m3" else ("token",)
-    ):
+    if activations.static is None and activations.scope not in activation_scopes(kind):
         return f"{kind} weights with an activation scale per {activations.scope}"
     if weight.zeros is not None and weight.zeros.is_floating_point():
         return "8-bit activations with float zero points"
