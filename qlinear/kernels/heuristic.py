@@ -20,7 +20,7 @@ COSTS = {
     "dram_overlap": 5.68,  # the same, between the SMs and memory
     "cold_start": 0.263,  # of the weight stream, when the previous kernel left no room to prefetch
     "crowding": 0.47,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "deep_ring": 0.62,  # of asking for 100 kB per SM at once, which delays x; it grows with the square
+    "deep_ring": 0.62,  # of a ring of 100 kB per SM, without a quantizer before it; it grows with the square
     "two_stages": 0.311,  # share of its time that a Hopper kernel stalls with so short a ring
     "consumer": 0.0763,  # setting up one warp of a Hopper kernel
     "store": 0.0134,  # per 16 x 8 sums
