@@ -168,16 +168,21 @@ std::optional<int64_t> row_stride(const Tensor& x) {
   return stride;
 }
 
+// TMA is much slower on rows that straddle 32-byte sectors, so where it reads a large x many times, a copy pays.
+int wanted_alignment(const Problem& problem) {
+  return problem.rule.type == DType::kNone && problem.m > 64 && problem.n >= 2048 ? 32 : 16;
+}
+
 // x as the kernels can read it: in place if possible, or else as a copy that replaces the tensor.
-Operand readable_input(Tensor& x, const MaybeTensor& columns, int m, int device, cudaStream_t stream) {
-  const int k = x.sizes().back();
+Operand readable_input(Tensor& x, const MaybeTensor& columns, const Problem& problem, int device, cudaStream_t stream) {
+  const int m = problem.m, k = x.sizes().back();
   const std::optional<int64_t> found = row_stride(x);
   if (!found) x = torch::stable::contiguous(x);
   const Operand input{x.const_data_ptr(), float_type(x.scalar_type()), m, k, found.value_or(k)};
-  const bool aligned = k % 8 == 0 && input.stride % 8 == 0 && reinterpret_cast<uintptr_t>(input.data) % 16 == 0;
-  if (!columns && aligned && input.stride >= k) return input;
+  const bool aligned = (reinterpret_cast<uintptr_t>(input.data) | 2 * input.stride) % wanted_alignment(problem) == 0;
+  if (!columns && aligned && k % 8 == 0 && input.stride >= k) return input;
 
-  const int width = round_up<int>(columns ? columns->numel() : k, 8);
+  const int width = columns ? round_up<int>(columns->numel(), 8) : round_up(k, kStepColumns);
   const int32_t* order = columns ? checked_data<int32_t>(columns, "columns", int64_t(width) * 4, device) : nullptr;
   Tensor staged = allocate(x, {m, width}, x.scalar_type());
   auto* const out = static_cast<uint16_t*>(staged.mutable_data_ptr());
@@ -224,7 +229,7 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   const Form form = choice.entry.form;
   require(problem.rule.type != DType::kNone || form == Form::kWide,
           "this kernel needs a scheme with 8-bit activations");
-  problem.x = readable_input(x, columns, problem.m, device, stream);
+  problem.x = readable_input(x, columns, problem, device, stream);
   MaybeTensor scratch;
   if (problem.rule.type != DType::kNone && form != Form::kRaw) {
     scratch = allocate(x, {quantize_scratch_bytes(problem.x, problem.rule, form)}, ScalarType::Byte);

@@ -23,7 +23,10 @@ from qlinear.kernels.heuristic import COSTS, contenders, estimate
 Costs = dict[str, float]
 
 # (N, K) from Llama, Qwen, Gemma, Phi, DeepSeek, SmolLM and tensor-parallel shards.
-FITTED_LAYERS = ((1536, 576), (1024, 4096), (2048, 8192), (4096, 4096), (6144, 4096), (3584, 18944), (27648, 5120))
+FITTED_LAYERS = (
+    *((1536, 576), (1024, 4096), (2048, 8192), (4096, 4096), (6144, 4096)),
+    *((9728, 2560), (16384, 3072), (3584, 18944), (27648, 5120)),
+)
 HELD_OUT_LAYERS = ((896, 4864), (3072, 3072), (18944, 3584), (5120, 13824))
 SCHEMES = ("w4a16", "w8a16", "w4a8-fp8", "w4a8-int8", "fp8-block", "fp8-channel")  # between them, every constant
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 768, 3072)

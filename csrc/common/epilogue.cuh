@@ -53,24 +53,28 @@ class OutputWriter {
     }
   }
 
-  // Writes sums * token scales * factors + bias, from the token that lies `offset` into the tile.
+  // sums * token scales * factors + bias, from the token that lies `offset` into the tile. Pairs 2j and 2j + 1 are the
+  // lane's two tokens of octet j.
   template <int kOctets>
-  __device__ void store(int offset, const float4 (&sums)[kOctets], float2 factors) const {
-    const int token = token_ + offset;
-    Pair<T> pairs[2 * kOctets];
+  __device__ void round(Pair<T> (&pairs)[2 * kOctets], int offset, const float4 (&sums)[kOctets],
+                        float2 factors) const {
     if (problem_.x.scales.data == nullptr) {
       finish(pairs, sums, factors, [](int) { return float2{1.0f, 1.0f}; });
     } else {
       // The quantizer leaves room after the last token's scale.
-      const auto* const scales = reinterpret_cast<const float2*>(problem_.x.scales.data + token);
+      const auto* const scales = reinterpret_cast<const float2*>(problem_.x.scales.data + token_ + offset);
       finish(pairs, sums, factors, [&](int octet) { return scales[4 * octet]; });
     }
+  }
 
+  template <int kPairs>
+  __device__ void store(int offset, const Pair<T> (&pairs)[kPairs]) const {
+    const int token = token_ + offset;
     const int rows = channel_ < problem_.n ? problem_.m - token : 0;
     const auto for_each_row = [&](auto write) {
       T* out = static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_;
 #pragma unroll
-      for (int j = 0; j < kOctets; ++j, out += 8 * problem_.n) {
+      for (int j = 0; j < kPairs / 2; ++j, out += 8 * problem_.n) {
         if (8 * j < rows) write(out, pairs[2 * j]);
         if (8 * j + 1 < rows) write(out + problem_.n, pairs[2 * j + 1]);
       }
@@ -88,14 +92,14 @@ class OutputWriter {
   __device__ void finish(Pair<T> (&pairs)[2 * kOctets], const float4 (&sums)[kOctets], float2 factors,
                          TokenScales token_scales) const {
     const float2 bias = {bias_[0].value(problem_), bias_[1].value(problem_)};
-    const auto round = [&](float first, float second, float scale) {
+    const auto pair = [&](float first, float second, float scale) {
       return round_pair<T>(fmaf(first * scale, factors.x, bias.x), fmaf(second * scale, factors.y, bias.y));
     };
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) {
       const float2 scales = token_scales(j);
-      pairs[2 * j] = round(sums[j].x, sums[j].z, scales.x);
-      pairs[2 * j + 1] = round(sums[j].y, sums[j].w, scales.y);
+      pairs[2 * j] = pair(sums[j].x, sums[j].z, scales.x);
+      pairs[2 * j + 1] = pair(sums[j].y, sums[j].w, scales.y);
     }
   }
 

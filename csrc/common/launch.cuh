@@ -58,13 +58,14 @@ struct Grid {
 // A kernel that starts early lands wherever the kernels before it leave room, and an SM that gets two of
 // its CTAs takes twice as long. So a grid of less than one wave is padded with idle CTAs to exactly one, and
 // asks for enough shared memory that no more than `residents` CTAs fit. Each SM then frees one place, and
-// gets one CTA, per kernel.
-inline Grid spread_evenly(Grid grid, const Launch& launch) {
-  const DeviceTraits& traits = device_traits(launch.device);
+// gets one CTA, per kernel. Clusters that leave some SMs out would double up on those, so they get one place.
+inline Grid spread_evenly(Grid grid, int residents, int device) {
+  const DeviceTraits& traits = device_traits(device);
   const int wave = traits.clusters[grid.cluster - 1] * grid.cluster;
   if (traits.hopper && grid.ctas <= wave) {
     grid.ctas = wave;
-    grid.shared_bytes = std::max(grid.shared_bytes, traits.shared_budget(launch.residents + 1) + 1024);
+    const int places = wave < traits.sm_count ? 1 : residents;
+    grid.shared_bytes = std::max(grid.shared_bytes, traits.shared_budget(places + 1) + 1024);
   }
   return grid;
 }
@@ -79,7 +80,7 @@ void launch_kernel(const Grid& grid, int device, cudaStream_t stream, const Args
     configured[device] = true;
   }
 
-  cudaLaunchAttribute attributes[3];
+  cudaLaunchAttribute attributes[4];
   unsigned used = 0;
   const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
     attributes[used] = {id};
@@ -87,7 +88,12 @@ void launch_kernel(const Grid& grid, int device, cudaStream_t stream, const Args
   };
   if (traits.hopper) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-    if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
+    if (grid.cluster > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
+      // By default, a large cluster that starts early can wait long for that many different SMs.
+      add(cudaLaunchAttributeClusterSchedulingPolicyPreference).clusterSchedulingPolicyPreference =
+          cudaClusterSchedulingPolicyLoadBalancing;
+    }
     if (grid.leaves_shared_memory) add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 100;
   }
   const cudaLaunchConfig_t config{dim3(grid.ctas), dim3(grid.threads), size_t(grid.shared_bytes),

@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kSurveyThreads = 256, kMaxSurveyors = 512;
-constexpr int kRowAlignment = 16;  // columns, for TMA
 
 struct Job {
   Operand x;
@@ -44,16 +43,16 @@ __device__ Extent<T> share_in_cta(Extent<T> extent, uint32_t (&of_warps)[32]) {
   return extent;
 }
 
-// A thread's share of a whole row's extent.
-template <typename T>
+// A thread's share of a whole row's extent, with kLoads in flight.
+template <typename T, int kLoads>
 __device__ Extent<T> survey_row(const uint16_t* row, int columns) {
   const int stride = blockDim.x * 8;
   Extent<T> extent;
 #pragma unroll 1
-  for (int column = threadIdx.x * 8; column < columns; column += 4 * stride) {
-    uint4 pieces[4];
+  for (int column = threadIdx.x * 8; column < columns; column += kLoads * stride) {
+    uint4 pieces[kLoads];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pieces[i] = load_piece(row + column + i * stride, columns - column - i * stride);
+    for (int i = 0; i < kLoads; ++i) pieces[i] = load_piece(row + column + i * stride, columns - column - i * stride);
     extent.include(pieces);
   }
   return extent;
@@ -68,7 +67,7 @@ __global__ void __launch_bounds__(kSurveyThreads) survey_kernel(const __grid_con
   Extent<T> total;
   for (int64_t row = blockIdx.x; row < job.x.rows; row += gridDim.x) {
     const uint16_t* const x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
-    const Extent<T> extent = share_in_cta(survey_row<T>(x, job.x.columns), of_warps);
+    const Extent<T> extent = share_in_cta(survey_row<T, 4>(x, job.x.columns), of_warps);
     if (extent.finite()) total.both = __hmax2(total.both, extent.both);
     __syncthreads();
   }
@@ -133,13 +132,12 @@ __device__ void store_codes(const Job& job, int row, int column, const Quantizer
   }
 }
 
-// On Hopper, a CTA must fit in the registers that a GEMM leaves.
-template <int kPieces>
-constexpr int kMostRegisters = kHopperCode ? (kPieces == 4 ? 40 : 32) : 64;
+// On Hopper, four CTAs should fit in the registers that a GEMM leaves.
+constexpr int kMostRegisters = kHopperCode ? 32 : 64;
 
 // A CTA holds its part of one row in registers, so x is read once wherever one CTA covers a row.
 template <typename T, int kPieces, bool kPerGroup>
-__global__ void __maxnreg__(kMostRegisters<kPieces>) quantize_kernel(const __grid_constant__ Job job) {
+__global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constant__ Job job) {
   using Held = Holding<kPieces>;
   __shared__ uint32_t of_warps[32];
   release_next_kernel();
@@ -151,12 +149,15 @@ __global__ void __maxnreg__(kMostRegisters<kPieces>) quantize_kernel(const __gri
   const uint16_t* const x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
   await_previous_kernel();
 
+  // There are registers for four loads in flight. They go to the survey, or else to the pieces.
+  const bool surveys = !kPerGroup && job.ctas_per_row > 1;
   Extent<T> extent;
-  if (!kPerGroup && job.ctas_per_row > 1) extent = survey_row<T>(x, job.x.columns);
+  if (surveys && kPieces == 1) extent = survey_row<T, 4>(x, job.x.columns);
   uint4 pieces[kPieces];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i)
     pieces[i] = load_piece(x + column + Held::offset(i), columns_left - Held::offset(i));
+  if (surveys && kPieces > 1) extent = survey_row<T, 1>(x, job.x.columns);
   extent.include(pieces);
   if constexpr (kPerGroup) {
     extent.template share<Held::kLanesPerStep>();
@@ -198,13 +199,13 @@ void launch_job(Job job, int device, cudaStream_t stream) {
   else launch_holding<T, 4>(job, job.rule.scope == Scope::kGroup ? 256 : kMaxThreads, device, stream);
 }
 
-// Scratch memory is [codes | scales | offsets | extents].
+// Scratch memory is [codes | scales | offsets | extents]. Rows of codes are whole steps, which TMA reads fastest.
 struct ScratchLayout {
   int padded_columns;
   int64_t scales, offsets, extents, end;
 
   ScratchLayout(const Operand& x, const ActivationRule& rule, Form form)
-      : padded_columns(round_up(x.columns, kRowAlignment)) {
+      : padded_columns(round_up(x.columns, kStepColumns)) {
     const int64_t column_bytes = x.rows * int64_t(sizeof(float));
     scales = int64_t(x.rows) * padded_columns * (form == Form::kWide ? 2 : 1);
     offsets = scales + column_bytes * (rule.scope == Scope::kGroup ? ceil_div(x.columns, kStepColumns) : 1) +

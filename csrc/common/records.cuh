@@ -13,7 +13,7 @@ class RecordReader {
  public:
   // The whole warp must call this. `base` is added to every record's address.
   __device__ RecordReader(const TiledWeight& weight, int lane, int base = 0)
-      : half_(weight.scale_type == DType::kFloat16) {
+      : weight_(weight), base_(base), pair_(lane / 4), half_(weight.scale_type == DType::kFloat16) {
     const bool wide = weight.scale_type == DType::kFloat32, has_zeros = size_of(weight.zero_type) == 1;
     scales_at_ = kept(base + lane / 4 * (wide ? 8 : 4));
     zeros_at_ = kept(base + lane / 4 * 2 + weight.zeros_offset * has_zeros);
@@ -35,12 +35,24 @@ class RecordReader {
     return pair;
   }
 
+  // For scales that are known to be of type T.
+  template <typename T>
+  __device__ Pair<T> native_scales(const uint8_t* record) const {
+    return *reinterpret_cast<const Pair<T>*>(record + scales_at_);
+  }
+
   // An int8 in the low byte of each half. Both are 0 if the record has none.
   __device__ uint32_t zeros(const uint8_t* record) const {
     return permute_bytes(*reinterpret_cast<const uint16_t*>(record + zeros_at_), 0, zero_bytes_);
   }
 
+  __device__ float2 float_zeros(const uint8_t* record) const {
+    return load_float_pair(record + base_ + weight_.zeros_offset, weight_.zero_type, pair_);
+  }
+
  private:
+  const TiledWeight& weight_;
+  int base_, pair_;
   int scales_at_, zeros_at_, second_at_;
   uint32_t first_bytes_, second_bytes_, zero_bytes_;
   bool half_;

@@ -94,7 +94,9 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
       for (int i = 0; i < 4; ++i) accumulate(total, slot(first + i, warp % C::kStrips, octet));
     }
     constexpr float kFactor = 1 / Centering<T, typename C::Codes>::kUnit;
-    output.store(octet * 8, {total}, {kFactor, kFactor});
+    Pair<T> pairs[2];
+    output.template round<1>(pairs, octet * 8, {total}, {kFactor, kFactor});
+    output.store(octet * 8, pairs);
   }
 }
 
@@ -120,7 +122,8 @@ void launch_config(const Problem& problem, const Launch& launch) {
   shape.warp_bytes = shape.x_offset + x_bytes;
 
   const Grid grid{tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + fixed_bytes};
-  launch_kernel<kernel<C>>(spread_evenly(grid, launch), launch.device, launch.stream, problem, tiles, shape);
+  launch_kernel<kernel<C>>(spread_evenly(grid, launch.residents, launch.device), launch.device, launch.stream, problem,
+                           tiles, shape);
 }
 
 template <typename T, typename Codes, bool kFused, int kChannels, int kTokens, int kMaxWarps>

@@ -62,9 +62,9 @@ struct Activations {
 };
 
 // A float zero point cannot join the codes exactly, so zero * sum(x) comes off a group's sums instead.
-template <typename C>
-__device__ inline void subtract_float_zeros(float4 (&partial)[C::kStrips][C::kOctets], const uint8_t* records,
-                                            const Activations<C>& x, int group, const TiledWeight& weight, int lane) {
+template <typename C, typename ZerosOf>
+__device__ inline void subtract_float_zeros(float4 (&partial)[C::kStrips][C::kOctets], const Activations<C>& x,
+                                            int group, ZerosOf zeros_of) {
   using T = typename C::Element;
   constexpr int kGroupSlices = kSlices / C::kGroups;
   constexpr float kUnit = Centering<T, typename C::Codes>::kUnit;
@@ -75,8 +75,7 @@ __device__ inline void subtract_float_zeros(float4 (&partial)[C::kStrips][C::kOc
     x.multiply(x_sums, {unit, unit, unit, unit}, group * kGroupSlices + slice);
 #pragma unroll
   for (int strip = 0; strip < C::kStrips; ++strip) {
-    const uint8_t* const record = records + (strip * C::kGroups + group) * weight.group_bytes;
-    const float2 zeros = load_float_pair(record + weight.zeros_offset, weight.zero_type, lane / 4);
+    const float2 zeros = zeros_of(strip);
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet)
       accumulate(partial[strip][octet], x_sums[octet], {-zeros.x, -zeros.y});
@@ -120,7 +119,7 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
     }
 
     if (std::is_same_v<Codes, Int4> && !C::kFused && __builtin_expect(is_float(weight.zero_type), false))
-      subtract_float_zeros(partial, stage + C::kCodeBytes, x, group, weight, lane);
+      subtract_float_zeros(partial, x, group, [&](int strip) { return reader.float_zeros(record(strip, group)); });
 #pragma unroll
     for (int strip = 0; strip < C::kStrips; ++strip) {
       const float2 scales = Codes::kTiled ? reader.scales(record(strip, group))

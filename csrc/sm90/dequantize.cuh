@@ -5,7 +5,7 @@
 // It works on weights times a power of two that keeps them in range; output_factors() undoes that.
 #pragma once
 
-#include "common/codes.cuh"
+#include "common/records.cuh"
 
 namespace qlinear::hopper {
 
@@ -29,8 +29,8 @@ struct FoldedScale {
     return {power_of_two(min(127, 133 - gain_exponent(exponents.x))),
             power_of_two(min(127, 133 - gain_exponent(exponents.y)))};
   }
-  __device__ void start_group(const uint8_t* record, const TiledWeight&, int lane) {
-    scales = __hmul2(reinterpret_cast<const Pair<bf16>*>(record)[lane / 4], gains);
+  __device__ void start_group(const uint8_t* record, const RecordReader& reader) {
+    scales = __hmul2(reader.native_scales<bf16>(record), gains);
     constexpr uint32_t kMinusBias = 0x80008000u | Codes::kBias << Codes::kSecondShift << 16 | Codes::kBias;
     offsets = __hmul2(scales, as_pair<bf16>(kMinusBias));
   }
@@ -55,15 +55,7 @@ struct RangedScale {
   __device__ static float2 output_factors(char2 exponents) {
     return {power_of_two(-gain_exponent(exponents.x)) / kUnit, power_of_two(-gain_exponent(exponents.y)) / kUnit};
   }
-  __device__ float2 load_scales(const uint8_t* record, DType type, int lane) const {
-    const float2 stored = load_float_pair(record, type, lane / 4);
-    return {stored.x * gains.x, stored.y * gains.y};
-  }
-  __device__ static Centering<T, Codes> load_centering(const uint8_t* record, const TiledWeight& weight, int lane) {
-    if (weight.zero_type == DType::kNone) return Centering<T, Codes>();
-    const uint16_t zeros = reinterpret_cast<const uint16_t*>(record + weight.zeros_offset)[lane / 4];
-    return Centering<T, Codes>(permute_bytes(zeros, 0, 0x4140));
-  }
+  __device__ float2 lifted(float2 scales) const { return {scales.x * gains.x, scales.y * gains.y}; }
 };
 
 // Scales of the activations' type, integer zero points or none: 13 instructions a slice of int4.
@@ -74,10 +66,13 @@ struct NativeScale : RangedScale<T, Codes> {
   Centering<T, Codes> centering;
   Pair<T> scales;
 
-  __device__ void start_group(const uint8_t* record, const TiledWeight& weight, int lane) {
-    const float2 exact = this->load_scales(record, kDTypeOf<T>, lane);
-    scales = round_pair<T>(exact.x, exact.y);
-    centering = this->load_centering(record, weight, lane);
+  __device__ void start_group(const uint8_t* record, const RecordReader& reader) {
+    scales = reader.native_scales<T>(record);
+    if constexpr (!kIsBf16<T>) {
+      const float2 exact = this->lifted(widen(scales));
+      scales = round_pair<T>(exact.x, exact.y);
+    }
+    centering = Centering<T, Codes>(reader.zeros(record));
   }
   __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {
     return as_bits(__hmul2(centering(codes, slice, i), broadcast(scales, i % 2)));
@@ -93,11 +88,11 @@ struct SplitScale : RangedScale<T, Codes> {
   Centering<T, Codes> centering;
   Pair<T> heads, tails;
 
-  __device__ void start_group(const uint8_t* record, const TiledWeight& weight, int lane) {
-    const float2 exact = this->load_scales(record, weight.scale_type, lane);
+  __device__ void start_group(const uint8_t* record, const RecordReader& reader) {
+    const float2 exact = this->lifted(reader.scales(record));
     heads = round_pair<T>(exact.x, exact.y);
     tails = round_pair<T>(exact.x - widen(heads).x, exact.y - widen(heads).y);
-    centering = this->load_centering(record, weight, lane);
+    centering = Centering<T, Codes>(reader.zeros(record));
   }
   __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {
     const Pair<T> centered = centering(codes, slice, i);
@@ -112,9 +107,9 @@ struct FloatZero : RangedScale<T, Codes> {
 
   float2 scales, zeros;
 
-  __device__ void start_group(const uint8_t* record, const TiledWeight& weight, int lane) {
-    scales = this->load_scales(record, weight.scale_type, lane);
-    zeros = load_float_pair(record + weight.zeros_offset, weight.zero_type, lane / 4);
+  __device__ void start_group(const uint8_t* record, const RecordReader& reader) {
+    scales = this->lifted(reader.scales(record));
+    zeros = reader.float_zeros(record);
     zeros = {zeros.x * this->kUnit, zeros.y * this->kUnit};
   }
   __device__ uint32_t operator()(const Codes& codes, int slice, int i) const {

@@ -3,9 +3,11 @@
 // One producer fetches weights, and starts before the previous kernel has finished; the other fetches x.
 // CTAs are persistent, unless a cluster of them splits one tile's K. A kernel is this skeleton and a Body:
 //
-//   kMaxWarps, kWide, kFours             its size; kFours counts a lane's sums in fours
-//   kArrivals, kProducerRegisters        how often its producers arrive on a stage, and what they keep if it is wide
+//   kMaxWarps, kFours                    its size; kFours counts a lane's sums in fours
+//   kShare, kProducerRegisters           its share of the SM's registers, and what its producers keep of that
+//   kArrivals                            how often its producers arrive on a stage
 //   kScratchBytes                        shared memory for each consumer warp's epilogue
+//   Outbox, kHasOutbox                   what can take that memory's place, if the Body has a share; see outbox.cuh
 //   produce_weights(cta, boxes)          run by one whole warp
 //   produce_activations(cta, boxes)      run by another
 //   consume(cta, warp, lane)             the main loop and the epilogue
@@ -16,6 +18,7 @@
 #include "common/launch.cuh"
 #include "common/tiles.cuh"
 #include "sm90/mma.cuh"
+#include "sm90/outbox.cuh"
 #include "sm90/split_k.cuh"
 
 namespace qlinear::hopper {
@@ -29,7 +32,7 @@ struct Barriers {
   Barrier sums_arrived;
 };
 
-// Shared memory is [stages | the warps' scratch | split-K inbox | Barriers].
+// Shared memory is [stages | the warps' scratch, or the outbox | split-K inbox | Barriers].
 struct Schedule {
   TileOrder tiles;
   int warps;
@@ -38,12 +41,13 @@ struct Schedule {
   int stages;
   int stage_bytes;
   int inbox_offset, barriers_offset;
-  bool releases_early;
+  bool releases_early, uses_outbox;
 };
 
 struct Inputs {
   Boxes x;
-  Boxes weight;  // only for plain weights
+  Boxes weight;   // only for plain weights
+  CUtensorMap y;  // only with an outbox
 };
 
 // One CTA's share of the work and of shared memory.
@@ -53,7 +57,7 @@ struct Context {
   uint8_t* shared;
   Barriers& barriers;
   int first_tile, rank;
-  int first_step, end_step;
+  int first_step, steps;
 
   __device__ uint8_t* stage(RingCursor cursor) const { return shared + cursor.stage * schedule.stage_bytes; }
   __device__ uint8_t* scratch() const { return shared + schedule.stages * schedule.stage_bytes; }
@@ -77,11 +81,18 @@ struct Context {
       auto load = loader_for(schedule.tiles[index]);
       if (!constant) await_previous_kernel();
 #pragma unroll 1
-      for (int step = first_step; step < end_step; ++step, cursor.advance(schedule.stages)) {
+      for (int step = first_step; step < first_step + steps; ++step, cursor.advance(schedule.stages)) {
         barriers.empty[cursor.stage].wait(cursor.phase ^ 1);
         load(step, stage(cursor), barriers.full[cursor.stage]);
       }
     }
+  }
+
+  template <typename Outbox>
+  __device__ void send_tiles(const CUtensorMap& y) const {
+    if (cute::elect_one_sync()) cute::prefetch_tma_descriptor(&y);
+    for (int index = first_tile; index < schedule.tiles.count(); index += schedule.workers)
+      Outbox::send(scratch(), y, schedule.tiles[index], index + schedule.workers >= schedule.tiles.count());
   }
 
   // Adds up the cluster's sums, if K is split. Returns whether this warp is the one to store them.
@@ -94,12 +105,20 @@ struct Context {
   }
 };
 
-// A wide Body needs the producers' registers, and only a whole warpgroup can give those up.
+// A Body with large tiles starts with a set share of the SM's registers, and moves most of the producers' to its two
+// consumer warpgroups. Three quarters leave room for the CTAs of a quantizer.
+enum Share { kAsNeeded = 0, kThreeQuarters = 128, kWhole = 168 };  // registers for each thread at the start
+
+// Only a whole warpgroup can give up registers.
 template <typename Body>
-constexpr int kProducerWarps = Body::kWide ? 4 : 2;
+constexpr int kProducerWarps = Body::kShare == kAsNeeded ? 2 : 4;
+template <typename Body>
+constexpr int kBoundWarps = Body::kShare == kThreeQuarters ? 16 : Body::kMaxWarps + kProducerWarps<Body>;
+template <typename Body>
+constexpr unsigned kConsumerRegisters = (3 * Body::kShare - Body::kProducerRegisters) / 16 * 8;
 
 template <typename Body>
-__global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>)*32, 1)
+__global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
     kernel(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
            const __grid_constant__ Inputs inputs) {
 #if defined(CUTE_ARCH_MMA_SM90A_ENABLED)
@@ -110,8 +129,8 @@ __global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>)*32, 1
   const int lane = threadIdx.x % 32, warp = kept_uniform(threadIdx.x / 32);
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + schedule.barriers_offset);
   const int first_step = schedule.splits.div(problem.steps * rank);
-  const int end_step = schedule.splits.div(problem.steps * (rank + 1));
-  const Context cta{problem, schedule, shared, barriers, worker, rank, first_step, end_step};
+  const int steps = schedule.splits.div(problem.steps * (rank + 1)) - first_step;
+  const Context cta{problem, schedule, shared, barriers, worker, rank, first_step, steps};
 
   // Barriers are set up one lane at a time, at 30 ns each, so five warps share them.
   if (cute::elect_one_sync()) {
@@ -138,11 +157,13 @@ __global__ void __launch_bounds__((Body::kMaxWarps + kProducerWarps<Body>)*32, 1
   if (schedule.splits > 1) cute::cluster_arrive_relaxed();
 
   if (warp >= schedule.warps) {
-    if constexpr (Body::kWide) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
+    if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
     if (warp == schedule.warps) Body::produce_weights(cta, inputs.weight);
     else if (warp == schedule.warps + 1) Body::produce_activations(cta, inputs.x);
+    else if (Body::kHasOutbox && schedule.uses_outbox && warp == schedule.warps + 2)
+      cta.send_tiles<typename Body::Outbox>(inputs.y);
   } else {
-    if constexpr (Body::kWide) cutlass::arch::warpgroup_reg_alloc<252 - Body::kProducerRegisters / 2>();
+    if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters<Body>>();
     if (schedule.splits > 1) cute::cluster_wait();  // the peers' barriers exist
     Body::consume(cta, warp, lane);
   }
@@ -162,13 +183,14 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   schedule.workers =
       launch.splits > 1 ? tiles.count() : ceil_div(tiles.count(), ceil_div(tiles.count(), traits.sm_count));
   schedule.stage_bytes = round_up(stage_bytes, 8 * kSwizzleBytes);
-  const int scratch_bytes = launch.warps * Body::kScratchBytes;
+  schedule.uses_outbox = Body::kHasOutbox && problem.n % 8 == 0 && launch.splits == 1 && launch.warps == kOutboxWarps;
+  const int scratch_bytes = schedule.uses_outbox ? Body::Outbox::kBytes : launch.warps * Body::kScratchBytes;
   const int inbox_bytes = SplitK{schedule.splits, 0}.inbox_bytes(launch.warps, Body::kFours);
   // The next layer probably starts with a quantizer too. Where its CTAs do not fit beside ours, they pile up on the few
   // SMs that come free first. So leave them room, or, with no registers to spare, let them start only when we end.
   const bool quantizes = problem.rule.type != DType::kNone;
   const int room = quantizes && launch.residents == 1 ? kQuantizerRoom : 0;
-  schedule.releases_early = !(quantizes && Body::kWide && launch.warps == Body::kMaxWarps);
+  schedule.releases_early = !(quantizes && Body::kShare == kWhole && launch.warps == Body::kMaxWarps);
   const int ring_bytes =
       traits.shared_budget(launch.residents) - room - scratch_bytes - inbox_bytes - int(sizeof(Barriers));
   schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);
@@ -178,9 +200,13 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   Inputs inputs{Boxes(problem.x, tiles.tile_tokens, launch.device)};
   if (problem.plain.data != nullptr)
     inputs.weight = Boxes(problem.plain, tiles.tile_strips * kStripChannels, launch.device);
+  if (schedule.uses_outbox) inputs.y = Body::Outbox::describe(problem, launch.device);
   const Grid grid{schedule.workers * launch.splits, (launch.warps + kProducerWarps<Body>)*32,
                   schedule.barriers_offset + int(sizeof(Barriers)), launch.splits};
-  launch_kernel<kernel<Body>>(spread_evenly(grid, launch), launch.device, launch.stream, problem, schedule, inputs);
+  // With over half its warps, whether a second CTA's registers fit is an accident of the build.
+  const int residents = 2 * launch.warps > Body::kMaxWarps ? 1 : launch.residents;
+  launch_kernel<kernel<Body>>(spread_evenly(grid, residents, launch.device), launch.device, launch.stream, problem,
+                              schedule, inputs);
 }
 
 }  // namespace qlinear::hopper

@@ -19,13 +19,15 @@ template <typename Out, typename X, bool kSwapped, int kColumns, int kPasses, in
 struct Scaled {
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr int kOctets = kColumns / 8;
-  static constexpr bool kWide = kPasses * kColumns > 128;
+  static constexpr Share kShare = kPasses * kColumns > 128 ? kWhole : kColumns >= 96 ? kThreeQuarters : kAsNeeded;
   static constexpr int kFours = kPasses * kOctets;
   // Each producer's lanes arrive when their scales have, and one also as it announces the box. Those asynchronous
   // arrivals could overtake a bare announcement, and complete the stage too early.
   static constexpr int kArrivals = 2 * (32 + 1);
   static constexpr int kProducerRegisters = 40;
   static constexpr int kScratchBytes = kSwapped ? 0 : Transposer::kBytes;
+  using Outbox = hopper::Outbox<kMaxWarps * 16 * kPasses, kColumns>;
+  static constexpr bool kHasOutbox = kShare != kAsNeeded && sizeof(Out) == 2;
   static constexpr int kRowsOffset = kColumns * kSwizzleBytes;
   // Unswapped, this many columns never straddle two blocks of weights, and so share a scale at each step.
   static constexpr int kRun = std::gcd(kColumns, 128);
@@ -46,7 +48,7 @@ struct Scaled {
     const int scales_at = kept(scales_offset(cta.schedule.warps) + ((kIsRows ? kColumns : 0) + lane) * sizeof(float));
     const bool vary = varies(operand), by_run = vary && !kSwapped && !kIsRows;
     const int scale_count = by_run ? kColumns / kRun : count, from_lane = kept(scale_count - lane);
-    const int first_scaled_step = vary ? 0 : cta.end_step - 1, stride = kept(operand.scales.step_stride);
+    const int first_scaled_step = vary ? 0 : cta.first_step + cta.steps - 1, stride = kept(operand.scales.step_stride);
     const CacheHint hint = kIsWeight ? cta.weight_hint() : CacheHint::EVICT_NORMAL;
 
     cta.produce(kIsWeight && cta.problem.weight_is_constant, [&](Tile tile) {
@@ -129,7 +131,7 @@ struct Scaled {
     };
 
     RingCursor current;
-    int steps_left = cta.end_step - cta.first_step;
+    int steps_left = cta.steps;
     cta.await(cursor);
 #pragma unroll 1
     do {
@@ -197,8 +199,16 @@ struct Scaled {
       } else {
         multiply_tile(sums, cta, cursor, warp, lane);
         if (!cta.reduce(sums, warp, lane)) return;
+        const int row = first_row(warp, 0);
+        add_channel_terms(cta.problem, sums, tile.token + row, channel, lane);
+        if constexpr (kHasOutbox) {
+          if (cta.schedule.uses_outbox) {
+            Outbox::fill(warp, [&] { post_unswapped<Out, Outbox>(cta.scratch(), sums, row, lane); });
+            continue;
+          }
+        }
         const Transposer transposer(cta.scratch() + warp * kScratchBytes, lane);
-        store_unswapped<Out>(cta.problem, sums, transposer, tile.token + first_row(warp, 0), channel, lane);
+        store_unswapped<Out>(cta.problem, sums, transposer, tile.token + row, channel, lane);
       }
     }
   }

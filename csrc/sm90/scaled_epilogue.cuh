@@ -85,8 +85,10 @@ class Transposer {
 
 // Rows are tokens, and a lane's passes lie 64 apart.
 template <int kPasses, int kOctets>
-__device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], int token,
-                                         int channel) {
+__device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], int first_token,
+                                         int first_channel, int lane) {
+  if (problem.bias_type == DType::kNone && problem.token_offsets == nullptr) return;
+  const int token = first_token + lane / 4, channel = first_channel + lane % 4 * 2;
   float2 offsets[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -138,16 +140,32 @@ __device__ inline void store_row(const Problem& problem, const float4 (&sums)[kO
 }
 
 template <typename Out, int kPasses, int kOctets>
-__device__ inline void store_unswapped(const Problem& problem, float4 (&sums)[kPasses][kOctets],
+__device__ inline void store_unswapped(const Problem& problem, const float4 (&sums)[kPasses][kOctets],
                                        const Transposer& transpose, int first_token, int first_channel, int lane) {
   const int token = first_token + lane / 4;
-  if (problem.bias_type != DType::kNone || problem.token_offsets != nullptr) {
-    add_channel_terms(problem, sums, token, first_channel + lane % 4 * 2);
-  }
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     store_row<Out>(problem, sums[pass], transpose, false, token + 64 * pass, first_channel, lane);
     store_row<Out>(problem, sums[pass], transpose, true, token + 64 * pass + 8, first_channel, lane);
+  }
+}
+
+// The same into an outbox, 16 tokens by 16 channels at a time. `first_token` counts from the start of the tile.
+template <typename Out, typename Outbox, int kPasses, int kOctets>
+__device__ inline void post_unswapped(uint8_t* outbox, const float4 (&sums)[kPasses][kOctets], int first_token,
+                                      int lane) {
+  const auto round = [](float left, float right) { return as_bits(round_pair<Out>(left, right)); };
+  const int own = Outbox::position(first_token + lane % 16, lane / 16 * 8);
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+    for (int octet = 0; octet < kOctets; octet += 2) {
+      const int within = 8 * octet % Outbox::kBoxChannels;
+      uint8_t* const target = outbox + Outbox::position(64 * pass, 8 * octet - within) + (own ^ 2 * within);
+      const float4 &left = sums[pass][octet], &right = sums[pass][octet + 1];
+      cute::SM90_U32x4_STSM_N::copy(round(left.x, left.y), round(left.z, left.w), round(right.x, right.y),
+                                    round(right.z, right.w), *reinterpret_cast<cute::uint128_t*>(target));
+    }
   }
 }
 

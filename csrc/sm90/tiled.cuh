@@ -18,6 +18,7 @@ struct TiledBody {
   static constexpr int kArrivals = 2;
   static constexpr int kProducerRegisters = 24;
   static constexpr int kScratchBytes = 0;
+  using Outbox = hopper::Outbox<kTokens, kOutboxWarps * kStripChannels>;
   static constexpr int kBoxBytes = kTokens * kSwizzleBytes;
   static constexpr int kCodesOffset = kBoxes * kBoxBytes;
 
@@ -50,6 +51,22 @@ struct TiledBody {
           copy_box(stage + box * kBoxBytes, map, step * kStepColumns + box * kStepColumns / kBoxes, tile.token, full);
         }
       };
+    });
+  }
+
+  // Writes a warp's strip of the tile, through the outbox if the launch has one.
+  template <bool kHasOutbox, typename T>
+  __device__ static void write(const Context& cta, const OutputWriter<T>& output, const float4 (&sums)[kOctets],
+                               float2 factors, int warp, int lane) {
+    Pair<T> pairs[2 * kOctets];
+    output.round(pairs, 0, sums, factors);
+    if (!kHasOutbox || !cta.schedule.uses_outbox) return output.store(0, pairs);
+    Outbox::fill(warp, [&] {
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i) {
+        const int own = Outbox::position(lane % 4 * 2 + i % 2, warp * kStripChannels + lane / 4 * 2);
+        *reinterpret_cast<Pair<T>*>(cta.scratch() + own + Outbox::position(i / 2 * 8, 0)) = pairs[i];
+      }
     });
   }
 

@@ -1,4 +1,4 @@
-// Asynchronous copies into shared memory that report to an mbarrier, and the ring that they fill.
+// Asynchronous copies that report to an mbarrier, the ring that they fill, and the tensor maps that guide them.
 #pragma once
 
 #include <cuda.h>
@@ -50,8 +50,9 @@ __device__ inline void send(const float4& value, float4* shared, Barrier& done, 
                : "memory");
 }
 
-// Describes `operand` in swizzled boxes that are 128 bytes wide. Reads past its edges give zeros.
-inline CUtensorMap make_tensor_map(const Operand& operand, int box_rows, int device) {
+// Describes `operand` in swizzled boxes that are 128 or 64 bytes wide. Past its edges, reads give zeros and writes
+// are dropped.
+inline CUtensorMap make_tensor_map(const Operand& operand, int box_rows, int box_bytes, int device) {
   // Asking the runtime for the driver's function saves linking against libcuda, which build machines lack.
   static const auto encode = [] {
     void* function = nullptr;
@@ -63,13 +64,14 @@ inline CUtensorMap make_tensor_map(const Operand& operand, int box_rows, int dev
   const CUtensorMapDataType type = size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const cuuint64_t sizes[] = {cuuint64_t(operand.columns), cuuint64_t(operand.rows)};
   const cuuint64_t strides[] = {cuuint64_t(operand.stride) * size};
-  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / size), cuuint32_t(box_rows)};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / size), cuuint32_t(box_rows)};
   const cuuint32_t element_strides[] = {1, 1};
+  const CUtensorMapSwizzle swizzle = box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap map;
   check_cuda(cudaSetDevice(device));  // binds the context, which a thread that has not used CUDA yet lacks
   const CUresult status = encode(&map, type, 2, const_cast<void*>(operand.data), sizes, strides, box, element_strides,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a tensor map");
   return map;
 }
@@ -82,10 +84,11 @@ struct Boxes {
 
   Boxes() = default;
   Boxes(const Operand& operand, int tile_rows, int device)
-      : first(make_tensor_map(operand, std::min(operand.rows, tile_rows), device)),
+      : first(make_tensor_map(operand, std::min(operand.rows, tile_rows), kSwizzleBytes, device)),
         rows(operand.rows),
         tile_rows(tile_rows) {
-    if (rows > tile_rows && rows % tile_rows != 0) last = make_tensor_map(operand, rows % tile_rows, device);
+    if (rows > tile_rows && rows % tile_rows != 0)
+      last = make_tensor_map(operand, rows % tile_rows, kSwizzleBytes, device);
   }
 
   __device__ const CUtensorMap* map_at(int row) const { return row > 0 && rows - row < tile_rows ? &last : &first; }

@@ -7,42 +7,46 @@
 
 namespace qlinear::hopper {
 
-template <typename Dequantizer, int kTokens, int kMaxWarps_>
+// kSmallGroups: whether a step may hold several groups.
+template <typename Dequantizer, bool kSmallGroups, int kTokens, int kMaxWarps_>
 struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
   using T = typename Dequantizer::Element;
   using Codes = typename Dequantizer::Codes;
   using Base = TiledBody<Codes, kTokens, 2>;
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
-  static constexpr bool kWide = kTokens > 128;
+  static constexpr Share kShare = kTokens > 128 ? kWhole : kAsNeeded;
+  static constexpr bool kHasOutbox = kTokens == 192;  // at 256, it would leave only two stages
   // Slices converted while the previous batch multiplies. Two batches of fragments are live at once.
   static constexpr int kBatch = kTokens <= 32 ? 4 : 2;
 
   __device__ static void multiply_tile(float4 (&sums)[kOctets], Dequantizer dequantize, const Context& cta,
                                        RingCursor& cursor, int warp, int lane) {
     const TiledWeight& weight = cta.problem.tiled;
-    const int groups_offset = Base::groups_offset(cta.schedule.warps) + warp * weight.block_group_bytes();
+    const RecordReader reader(weight, lane,
+                              Base::groups_offset(cta.schedule.warps) + warp * weight.block_group_bytes());
+    const int codes_at = kept(Base::kCodesOffset + warp * Codes::kBlockBytes + lane * 16);
+    const int groups = kSmallGroups ? weight.groups_per_step : 1;
     int previous = -1;  // a stage is free once a batch of the next one has been issued and waited on
 
     Fragment a[2][kBatch];
     fence_registers(sums);
 #pragma unroll 1
-    for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
+    for (int left = cta.steps; left > 0; --left, cursor.advance(cta.schedule.stages)) {
       const uint8_t* stage = cta.stage(cursor);
-      const uint8_t* record = stage + groups_offset;
+      const uint8_t* record = stage;
       const uint64_t x = cta.descriptor(cursor);
       cta.await(cursor);
       Codes codes;
-      codes.load(stage + Base::kCodesOffset + warp * Codes::kBlockBytes, lane);
+      codes.load(stage + codes_at, 0);
 
 #pragma unroll
       for (int batch = 0; batch < kSlices / kBatch; ++batch) {
 #pragma unroll
         for (int j = 0; j < kBatch; ++j) {
           const int slice = batch * kBatch + j;
-          if (slice == 0 || (slice == 4 && weight.groups_per_step >= 2) ||
-              (slice % 4 == 2 && weight.groups_per_step == 4)) {
-            dequantize.start_group(record, weight, lane);
+          if (slice == 0 || (slice == 4 && groups >= 2) || (slice % 4 == 2 && groups == 4)) {
+            dequantize.start_group(record, reader);
             record += weight.group_bytes;
           }
 #pragma unroll
@@ -70,40 +74,51 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
     const TileOrder& tiles = cta.schedule.tiles;
     const auto load_exponents = [&](int index) {
       const int strip = min(tiles[min(index, tiles.count() - 1)].strip + warp, cta.problem.strips - 1);
-      return reinterpret_cast<const char2*>(cta.problem.tiled.exponents)[strip * kStripChannels / 2 + lane / 4];
+      return reinterpret_cast<const uint16_t*>(cta.problem.tiled.exponents)[strip * kStripChannels / 2 + lane / 4];
     };
-    char2 next_exponents = load_exponents(cta.first_tile);
+    uint32_t next_exponents = load_exponents(cta.first_tile);  // two, in one register
     await_previous_kernel();
 
     RingCursor cursor;
     for (int index = cta.first_tile; index < tiles.count(); index += cta.schedule.workers) {
       const Tile tile = tiles[index];
-      const char2 exponents = next_exponents;
+      const char2 exponents = make_char2(next_exponents, next_exponents >> 8);
       next_exponents = load_exponents(index + cta.schedule.workers);
       const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
       float4 sums[kOctets] = {};
       multiply_tile(sums, Dequantizer(exponents), cta, cursor, warp, lane);
       if (!cta.reduce(sums, warp, lane)) return;
-      output.store(0, sums, Dequantizer::output_factors(exponents));
+      Base::template write<kHasOutbox>(cta, output, sums, Dequantizer::output_factors(exponents), warp, lane);
     }
   }
 
   static void launch(const Problem& problem, const Launch& launch) { Base::template launch<Wgmma16>(problem, launch); }
 };
 
+// Narrow tiles cannot hide the branches that look for a new group, so there the usual weights get a loop without them.
+template <typename Dequantizer, int kTokens, int kMaxWarps>
+void launch_by_groups(const Problem& problem, const Launch& launch) {
+  if constexpr (kTokens <= 96 && std::is_same_v<typename Dequantizer::Codes, Int4>) {
+    if (problem.tiled.groups_per_step == 1)
+      return Wgmma16<Dequantizer, false, kTokens, kMaxWarps>::launch(problem, launch);
+  }
+  Wgmma16<Dequantizer, true, kTokens, kMaxWarps>::launch(problem, launch);
+}
+
 template <typename T, typename Codes, int kTokens, int kMaxWarps>
 void launch_wgmma16(const Problem& problem, const Launch& launch) {
   const TiledWeight& weight = problem.tiled;
   if constexpr (std::is_same_v<Codes, Int4>) {
-    if (is_float(weight.zero_type)) return Wgmma16<FloatZero<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+    if (is_float(weight.zero_type))
+      return Wgmma16<FloatZero<T, Codes>, true, kTokens, kMaxWarps>::launch(problem, launch);
   }
   if (weight.scale_type != kDTypeOf<T>)
-    return Wgmma16<SplitScale<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+    return Wgmma16<SplitScale<T, Codes>, true, kTokens, kMaxWarps>::launch(problem, launch);
   if constexpr (kIsBf16<T>) {
     if (weight.zero_type == DType::kNone)
-      return Wgmma16<FoldedScale<Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+      return launch_by_groups<FoldedScale<Codes>, kTokens, kMaxWarps>(problem, launch);
   }
-  Wgmma16<NativeScale<T, Codes>, kTokens, kMaxWarps>::launch(problem, launch);
+  launch_by_groups<NativeScale<T, Codes>, kTokens, kMaxWarps>(problem, launch);
 }
 
 template <typename T, typename Codes, int kTokens, int kMaxWarps>

@@ -46,7 +46,8 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
   using Converter = Int4To<X, kZeros>;
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
-  static constexpr bool kWide = kTokens > 64;
+  static constexpr Share kShare = kTokens > 64 ? kWhole : kAsNeeded;
+  static constexpr bool kHasOutbox = kTokens > 128;
   // A group is taken in passes over parts of the tokens, so that one runs while the one before is scaled.
   // Below 32 tokens a wgmma's time no longer shrinks with them.
   static constexpr int kParts = kTokens > 128 ? kTokens / 64 : kTokens >= 64 ? 2 : 1;
@@ -93,7 +94,7 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
     partials[(kPasses - 1) % 2] = {};
     int previous = -1;
 #pragma unroll 1
-    for (int step = cta.first_step; step < cta.end_step; ++step, cursor.advance(cta.schedule.stages)) {
+    for (int left = cta.steps; left > 0; --left, cursor.advance(cta.schedule.stages)) {
       cta.await(cursor);
       codes.load(cta.stage(cursor) + codes_at, 0);
       cute::warpgroup_wait<0>();
@@ -123,7 +124,7 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
       float4 sums[kOctets] = {};
       multiply_tile(sums, cta, cursor, warp, lane);
       if (!cta.reduce(sums, warp, lane)) return;
-      output.store(0, sums, {1 / Converter::kUnit, 1 / Converter::kUnit});
+      Base::template write<kHasOutbox>(cta, output, sums, {1 / Converter::kUnit, 1 / Converter::kUnit}, warp, lane);
     }
   }
 

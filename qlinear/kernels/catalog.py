@@ -104,6 +104,10 @@ class Kernel(NamedTuple):
             parts.append(f"k{self.splits}")
         return "-".join(parts if self.residents > 1 else [*parts, "solo"])
 
+    @property
+    def uses_outbox(self) -> bool:
+        return self.instance.has_outbox and self.warps == 8 and self.splits == 1
+
     def tiles(self, shape: Shape, m: int) -> int:
         return -(-shape.strips // self.strips) * -(-m // self.tokens)
 
@@ -119,7 +123,7 @@ class Kernel(NamedTuple):
             stage = -(-(weights + self.tokens * (instance.x_bytes + 4 * (not shape.tiled))) // 1024) * 1024
             warp_sums = 4 * self.strips * STRIP * self.tokens // self.warps
             fixed, most = -(-self.warps // self.splits) * (self.splits - 1) * warp_sums + 264, 16
-            fixed += self.warps * 512 * (instance.family == "unswapped")
+            fixed += self.warps * (warp_sums // 2 if self.uses_outbox else 512 * (instance.family == "unswapped"))
             room = QUANTIZER_ROOM if shape.quantizes_to and self.residents == 1 else 0
         stages = max(2, min(most, (whole // self.residents - RESERVED_BYTES - room - fixed) // stage))
         shared_bytes = stages * stage + fixed

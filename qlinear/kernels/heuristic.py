@@ -98,10 +98,11 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     if family == "unswapped":
         units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
     steps = -(-shape.steps // kernel.splits)
-    rounds = -(-kernel.tiles(shape, m) // gpu.clusters[kernel.splits - 1])  # tiles on the busiest SM
+    wave = gpu.clusters[kernel.splits - 1]
+    rounds = -(-kernel.tiles(shape, m) // wave)  # tiles on the busiest SM
     stages, _, residents = kernel.footprint(gpu, shape, m)
     if rounds == 1:  # spread_evenly
-        residents = min(residents, kernel.residents)
+        residents = min(residents, kernel.residents if wave * kernel.splits == gpu.sm_count else 1)
     after_quantizer = shape.quantizes_to != Type.NONE and family != "fused"
     ctas = rounds if kernel.instance.streams or kernel.splits > 1 else 1  # or else one takes tile after tile
     together, prefetches = min(ctas, residents), ctas < residents

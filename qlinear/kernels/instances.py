@@ -38,6 +38,12 @@ class Instance(NamedTuple):
         return 256 if self.streams or self.family == "wgmma16" else 128
 
     @property
+    def has_outbox(self) -> bool:
+        """Whether a launch of eight warps that does not split K writes y through csrc/sm90/outbox.cuh."""
+        fits = {"unswapped": self.channels >= 96, "wgmma8": self.tokens > 128, "wgmma16": self.tokens == 192}
+        return fits.get(self.family, False)
+
+    @property
     def outputs(self) -> dict[str, str]:
         """C++ types, and their DType. Only scaled_mm writes float32."""
         halves = {"bf16": "kBFloat16", "fp16": "kFloat16"}

@@ -32,3 +32,14 @@ def test_edges(m, n, k, dtype, options):
     x = torch.randn(m, k, device="cuda", dtype=dtype)
     for kernel in every_instance(case.layer):
         case.check(x, label=kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8-int8", "fp8-block"])
+def test_an_outbox_is_filled_again(scheme):
+    case = make_case(26504, 16, "cuda", scheme=scheme)
+    x = torch.randn(3, 16, device="cuda", dtype=BF16)
+    for name, kernel in case.layer._kernels_by_name().items():
+        if kernel.uses_outbox:
+            case.layer.force_kernel(name)
+            case.check(x, label=name)

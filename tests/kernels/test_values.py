@@ -108,6 +108,23 @@ def test_awkward_sizes_and_ragged_blocks_of_every_scheme(device, scheme, n, k):
             case.check(x, label=kernel)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [136, 1160], ids=["faster than the stores", "slower"])
+def test_every_cta_takes_tile_after_tile(scheme, k):
+    case = make_case(8456, k, "cuda", bias=BF16, scheme=scheme)
+    x = torch.randn(1401, k, device="cuda", dtype=BF16)
+    for kernel in every_instance(case.layer):
+        case.check(x, label=kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("first", "stride"), [(0, 264), (8, 272), (16, 272)])
+def test_large_inputs_whose_rows_straddle_sectors(first, stride):
+    case = make_case(2048, 256, "cuda")
+    x = torch.full((80, stride), torch.nan, device="cuda", dtype=BF16)[:, first : first + 256]
+    case.check(x.normal_())
+
+
 @pytest.mark.parametrize(("m", "k"), [(5, 4608), (40, 4608), (40, 33280), (40, 4604), (2203, 512)])
 def test_act_order_with_few_many_long_and_unaligned_rows(device, m, k):
     case = make_case(16, k, device, act_order=True)
