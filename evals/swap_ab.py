@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import torch
 
@@ -21,21 +21,29 @@ LAYERS = {  # (N, K) of a block's layers
 }
 SCHEMES = ("fp8-block", "fp8-channel")
 BATCHES = (1, 4, 8, 16, 32, 48, 64)
+TURNS = 3
 
 
 @functools.cache
 def times(scheme: str, n: int, k: int) -> dict[int, tuple[float, float]]:
     """For each M, the microseconds of the chosen kernel and of the best unswapped one."""
     layers = cold_copies(QuantLinear.from_float(random_linear(n, k), scheme))
-    inputs = [torch.randn(m, k, device="cuda", dtype=torch.bfloat16) for m in BATCHES]
+    unswapped = [name for name in layers[0].available_kernels() if name.startswith("unswapped")]
 
-    def of_kernel(name: str | None) -> list[float]:
-        for layer in layers:
-            layer.force_kernel(name)
-        return [microseconds(layers, x) for x in inputs]
+    def compare(m: int) -> tuple[float, float]:
+        x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
 
-    unswapped = [of_kernel(name) for name in layers[0].available_kernels() if name.startswith("unswapped")]
-    return {m: (chosen, min(others)) for m, chosen, *others in zip(BATCHES, of_kernel(None), *unswapped, strict=True)}
+        def time_of(name: str | None) -> float:
+            for layer in layers:
+                layer.force_kernel(name)
+            return microseconds(layers, x)
+
+        # The least of many noisy times is too low, so the winner is timed afresh, in turns with the heuristic's choice.
+        best = min(unswapped, key=time_of)
+        chosen, rival = zip(*((time_of(None), time_of(best)) for _ in range(TURNS)), strict=True)
+        return median(chosen), median(rival)
+
+    return {m: compare(m) for m in BATCHES}
 
 
 @torch.no_grad()

@@ -158,10 +158,17 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
 
   if (warp >= schedule.warps) {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
-    if (warp == schedule.warps) Body::produce_weights(cta, inputs.weight);
-    else if (warp == schedule.warps + 1) Body::produce_activations(cta, inputs.x);
-    else if (Body::kHasOutbox && schedule.uses_outbox && warp == schedule.warps + 2)
+    if (warp == schedule.warps) {
+      Body::produce_weights(cta, inputs.weight);
+    } else if (warp == schedule.warps + 1) {
+      Body::produce_activations(cta, inputs.x);
+      if constexpr (Body::kShare != kWhole) {
+        __syncwarp();
+        release_next_kernel();  // if the start did not
+      }
+    } else if (Body::kHasOutbox && schedule.uses_outbox && warp == schedule.warps + 2) {
       cta.send_tiles<typename Body::Outbox>(inputs.y);
+    }
   } else {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters<Body>>();
     if (schedule.splits > 1) cute::cluster_wait();  // the peers' barriers exist
@@ -190,7 +197,10 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   // SMs that come free first. So leave them room, or, with no registers to spare, let them start only when we end.
   const bool quantizes = problem.rule.type != DType::kNone;
   const int room = quantizes && launch.residents == 1 ? kQuantizerRoom : 0;
-  schedule.releases_early = !(quantizes && Body::kShare == kWhole && launch.warps == Body::kMaxWarps);
+  const bool takes_all_registers = Body::kShare == kWhole && launch.warps == Body::kMaxWarps;
+  // Clusters, too, are faster if a quantizer of up to one CTA per SM waits until their last loads are under way.
+  const bool is_small_split = launch.splits > 1 && problem.m <= traits.sm_count;
+  schedule.releases_early = !(quantizes && (takes_all_registers || is_small_split));
   const int ring_bytes =
       traits.shared_budget(launch.residents) - room - scratch_bytes - inbox_bytes - int(sizeof(Barriers));
   schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);
