@@ -32,6 +32,9 @@ struct Barriers {
   Barrier sums_arrived;
 };
 
+// When the next kernel may start.
+enum class Release : uint8_t { kAtStart, kAfterLoads, kAtEnd };
+
 // Shared memory is [stages | the warps' scratch, or the outbox | split-K inbox | Barriers].
 struct Schedule {
   TileOrder tiles;
@@ -41,7 +44,8 @@ struct Schedule {
   int stages;
   int stage_bytes;
   int inbox_offset, barriers_offset;
-  bool releases_early, uses_outbox;
+  Release release;
+  bool uses_outbox;
 };
 
 struct Inputs {
@@ -123,7 +127,7 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
            const __grid_constant__ Inputs inputs) {
 #if defined(CUTE_ARCH_MMA_SM90A_ENABLED)
   uint8_t* const shared = shared_memory();
-  if (schedule.releases_early) release_next_kernel();
+  if (schedule.release == Release::kAtStart) release_next_kernel();
   const int worker = cute::cluster_id_in_grid().x, rank = cute::block_rank_in_cluster();
   if (worker >= schedule.workers) return hold_place();
   const int lane = threadIdx.x % 32, warp = kept_uniform(threadIdx.x / 32);
@@ -162,9 +166,9 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
       Body::produce_weights(cta, inputs.weight);
     } else if (warp == schedule.warps + 1) {
       Body::produce_activations(cta, inputs.x);
-      if constexpr (Body::kShare != kWhole) {
+      if (Body::kShare != kWhole && schedule.release == Release::kAfterLoads) {
         __syncwarp();
-        release_next_kernel();  // if the start did not
+        release_next_kernel();
       }
     } else if (Body::kHasOutbox && schedule.uses_outbox && warp == schedule.warps + 2) {
       cta.send_tiles<typename Body::Outbox>(inputs.y);
@@ -175,6 +179,17 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
     Body::consume(cta, warp, lane);
   }
 #endif
+}
+
+// After a layer that quantizes, the next probably starts with a quantizer too. Where its CTAs do not fit beside ours,
+// they pile up on the few SMs that come free first, so a kernel with no registers to spare holds it back. With no more
+// tokens than SMs, a cluster is also faster for holding it back a little.
+template <typename Body>
+Release release_for_quantizer(const Launch& launch, bool many_tokens) {
+  const bool can_fill_sm = Body::kShare == kWhole || (Body::kMaxWarps == 12 && many_tokens);
+  if (can_fill_sm && launch.warps == Body::kMaxWarps) return Release::kAtEnd;
+  if (launch.splits == 1 || many_tokens) return Release::kAtStart;
+  return Body::kShare == kWhole ? Release::kAtEnd : Release::kAfterLoads;
 }
 
 template <typename Body>
@@ -193,14 +208,9 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   schedule.uses_outbox = Body::kHasOutbox && problem.n % 8 == 0 && launch.splits == 1 && launch.warps == kOutboxWarps;
   const int scratch_bytes = schedule.uses_outbox ? Body::Outbox::kBytes : launch.warps * Body::kScratchBytes;
   const int inbox_bytes = SplitK{schedule.splits, 0}.inbox_bytes(launch.warps, Body::kFours);
-  // The next layer probably starts with a quantizer too. Where its CTAs do not fit beside ours, they pile up on the few
-  // SMs that come free first. So leave them room, or, with no registers to spare, let them start only when we end.
   const bool quantizes = problem.rule.type != DType::kNone;
   const int room = quantizes && launch.residents == 1 ? kQuantizerRoom : 0;
-  const bool takes_all_registers = Body::kShare == kWhole && launch.warps == Body::kMaxWarps;
-  // Clusters, too, are faster if a quantizer of up to one CTA per SM waits until their last loads are under way.
-  const bool is_small_split = launch.splits > 1 && problem.m <= traits.sm_count;
-  schedule.releases_early = !(quantizes && (takes_all_registers || is_small_split));
+  schedule.release = quantizes ? release_for_quantizer<Body>(launch, problem.m > traits.sm_count) : Release::kAtStart;
   const int ring_bytes =
       traits.shared_budget(launch.residents) - room - scratch_bytes - inbox_bytes - int(sizeof(Barriers));
   schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);

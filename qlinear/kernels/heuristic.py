@@ -13,53 +13,52 @@ BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049,
 # In microseconds, as `evals/tune.py` fits them to an H100. A unit is 16 rows of a tile by one step. Each family has:
 #   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
 COSTS = {
-    "dram_per_mb": 0.255,
-    "plain_per_mb": 0.0831,  # what a streaming kernel adds to gather a row-major weight
-    "l2_per_kb": 0.00375,  # into one SM
-    "reread_per_mb": 0.0459,  # of weights, by each tile of tokens after the first
-    "overlap": 2.07,  # how sharply the slower of an SM's concurrent activities hides the faster
-    "dram_overlap": 3.16,  # the same, between the SMs and memory
-    "cold_start": 0.283,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.588,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "deep_ring": 0.499,  # of a ring of 100 kB per SM, without a quantizer before it; it grows with the square
-    "quantized_ring": 0.158,  # the same after a quantizer, where it grows in proportion
-    "two_stages": 0.268,  # share of its time that a Hopper kernel stalls with so short a ring
-    "consumer": 0.0251,  # setting up one warp of a Hopper kernel
-    "store": 0.0194,  # per 16 x 8 sums
-    "exchange": 0.0291,  # and what they add by crossing a cluster
-    "rank": 0.101,  # launching each CTA of a cluster, and waiting for it
-    "warp": 0.0473,  # setting up one warp of a streaming kernel, and adding its sums
-    "stage": 0.537,  # filling one stage of its rings
-    "wave": 0.713,  # replacing its CTAs with the next
-    "quantize": 0.826,  # a separate kernel for the activations
-    "quantize_warp": 0.0211,  # which starts later, the less room a streaming kernel's warps leave it
-    "cramped": 0.17,  # per 128 tokens, if three or four warpgroups leave it hardly any registers
-    "fused_piece": 0.605,  # the latency of quantizing two steps of a token in the GEMM instead
-    "fused_warp": 0.023,  # and the work of it
-    "stream_start": 0.00978,
-    "stream_step": 0.26,
-    "stream_unit": 0.0157,
-    "stream_octet": 0.0163,
-    "wgmma16_start": 1.54,
-    "wgmma16_step": 0.203,
-    "wgmma16_unit": 0.026,
-    "wgmma16_octet": 0.00282,
-    "wgmma8_e4m3_start": 1.27,
-    "wgmma8_e4m3_step": 0.164,
-    "wgmma8_e4m3_unit": 0.0267,
-    "wgmma8_e4m3_octet": 0.00176,
-    "wgmma8_int8_start": 1.23,
-    "wgmma8_int8_step": 0.147,
-    "wgmma8_int8_unit": 0.0179,
-    "wgmma8_int8_octet": 0.00211,
-    "swapped_start": 1.06,
-    "swapped_step": 0.0779,
-    "swapped_unit": 0.0341,
-    "swapped_octet": 0.00526,
-    "unswapped_start": 1.31,
-    "unswapped_step": 0.133,
+    "dram_per_mb": 0.237,
+    "plain_per_mb": 0.0883,  # what a streaming kernel adds to gather a row-major weight
+    "l2_per_kb": 0.00404,  # into one SM
+    "reread_per_mb": 0.0449,  # of weights that several tiles of tokens read, and so must stay in L2
+    "overlap": 1.53,  # how sharply the slower of an SM's concurrent activities hides the faster
+    "dram_overlap": 2.94,  # the same, between the SMs and memory
+    "cold_start": 0.334,  # of the weight stream, when the previous kernel left no room to prefetch
+    "crowding": 0.664,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "deep_ring": 0.572,  # of a ring of 100 kB per SM, without a quantizer before it; it grows with the square
+    "quantized_ring": 0.79,  # the same after a quantizer, where it grows in proportion
+    "two_stages": 0.26,  # share of its time that a Hopper kernel stalls with so short a ring
+    "consumer": 0.00642,  # setting up one warp of a Hopper kernel
+    "store": 0.0178,  # per 16 x 8 sums
+    "exchange": 0.0295,  # and what they add by crossing a cluster
+    "rank": 0.104,  # launching each CTA of a cluster, and waiting for it
+    "warp": 0.0458,  # setting up one warp of a streaming kernel, and adding its sums
+    "stage": 0.522,  # filling one stage of its rings
+    "wave": 0.682,  # replacing its CTAs with the next
+    "quantize": 0.576,  # a separate kernel for the activations
+    "quantize_warp": 0.0243,  # which starts later, the less room a streaming kernel's warps leave it
+    "fused_piece": 0.475,  # the latency of quantizing two steps of a token in the GEMM instead
+    "fused_warp": 0.0263,  # and the work of it
+    "stream_start": 0.00961,
+    "stream_step": 0.283,
+    "stream_unit": 0.0127,
+    "stream_octet": 0.0138,
+    "wgmma16_start": 1.64,
+    "wgmma16_step": 0.168,
+    "wgmma16_unit": 0.0236,
+    "wgmma16_octet": 0.00208,
+    "wgmma8_e4m3_start": 1.31,
+    "wgmma8_e4m3_step": 0.15,
+    "wgmma8_e4m3_unit": 0.023,
+    "wgmma8_e4m3_octet": 0.00126,
+    "wgmma8_int8_start": 1.28,
+    "wgmma8_int8_step": 0.134,
+    "wgmma8_int8_unit": 0.0135,
+    "wgmma8_int8_octet": 0.00179,
+    "swapped_start": 1.15,
+    "swapped_step": 0.0391,
+    "swapped_unit": 0.0286,
+    "swapped_octet": 0.0042,
+    "unswapped_start": 1.34,
+    "unswapped_step": 0.13,
     "unswapped_unit": 0.0002,
-    "unswapped_octet": 0.0022,
+    "unswapped_octet": 0.00182,
 }
 
 
@@ -139,13 +138,11 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     if after_quantizer:
         moved = m * shape.steps * (2 * STEP + kernel.instance.x_bytes)
         extra = extra + costs["quantize"] + moved / 1e6 * costs["dram_per_mb"] + ring * costs["quantized_ring"]
-        if not kernel.instance.streams and kernel.tokens >= 32 and 8 < kernel.warps == max(kernel.instance.warps):
-            extra = extra + m / 128 * costs["cramped"]
     else:
         extra = extra + costs["deep_ring"] * ring**2
 
     megabytes = shape.strips * shape.steps * shape.block_bytes / 1e6
-    extra = extra + (m - 1) // kernel.tokens * megabytes * costs["reread_per_mb"]
+    extra = extra + (m > kernel.tokens) * megabytes * costs["reread_per_mb"]
     dram = megabytes * per_mb
     fetched = load * steps * (weight_bytes + tokens * kernel.instance.x_bytes)
     busy = concurrent(load * steps * work, latency, fetched / 1e3 * costs["l2_per_kb"])
