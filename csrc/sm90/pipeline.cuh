@@ -24,7 +24,7 @@
 namespace qlinear::hopper {
 
 constexpr int kMaxStages = 16;
-constexpr int kQuantizerRoom = 4800;  // bytes of shared memory, for four of its CTAs
+constexpr int kQuantizerRoom = 4800;  // bytes of shared memory, for four CTAs of the next layer's quantizer
 
 struct Barriers {
   Barrier full[kMaxStages];
