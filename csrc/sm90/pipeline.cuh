@@ -166,6 +166,7 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
       Body::produce_weights(cta, inputs.weight);
     } else if (warp == schedule.warps + 1) {
       Body::produce_activations(cta, inputs.x);
+      // A kWhole Body never releases here; saying so keeps the test out of its code.
       if (Body::kShare != kWhole && schedule.release == Release::kAfterLoads) {
         __syncwarp();
         release_next_kernel();
@@ -186,7 +187,8 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
 // tokens than SMs, a cluster is also faster for holding it back a little.
 template <typename Body>
 Release release_for_quantizer(const Launch& launch, bool many_tokens) {
-  const bool can_fill_sm = Body::kShare == kWhole || (Body::kMaxWarps == 12 && many_tokens);
+  constexpr bool kThreeWarpgroups = Body::kMaxWarps == 12;
+  const bool can_fill_sm = Body::kShare == kWhole || (kThreeWarpgroups && many_tokens);
   if (can_fill_sm && launch.warps == Body::kMaxWarps) return Release::kAtEnd;
   if (launch.splits == 1 || many_tokens) return Release::kAtStart;
   return Body::kShare == kWhole ? Release::kAtEnd : Release::kAfterLoads;
