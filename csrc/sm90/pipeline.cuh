@@ -157,8 +157,10 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
     }
   }
   cutlass::arch::fence_barrier_init();
-  __syncthreads();
+  // The peers' barriers must exist before sums are sent. Producers send none, but racecheck hangs unless they wait too.
   if (schedule.splits > 1) cute::cluster_arrive_relaxed();
+  __syncthreads();
+  if (schedule.splits > 1) cute::cluster_wait();
 
   if (warp >= schedule.warps) {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
@@ -176,7 +178,6 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
     }
   } else {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters<Body>>();
-    if (schedule.splits > 1) cute::cluster_wait();  // the peers' barriers exist
     Body::consume(cta, warp, lane);
   }
 #endif
