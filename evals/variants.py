@@ -1,6 +1,6 @@
 """What a layer's options, ragged sizes and odd batches cost, against the plain case beside them."""
 
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ INT4_VARIANTS: dict[str, dict[str, Any]] = {
 }
 VARIANTS: dict[str, dict[str, Any]] = {"fp16": {"dtype": torch.float16}, "ragged": {"trim": 40}}
 NEIGHBOURS = ((17, 24), (33, 40), (65, 96), (129, 160), (257, 288), (1025, 1088), (4095, 4096))
+TURNS = 5
 
 
 def random_layer(
@@ -43,25 +44,31 @@ def random_layer(
     return QuantLinear.from_quantized(values, scales, points, scheme=preset, g_idx=g_idx)
 
 
-def times(layer: QuantLinear, batches: tuple[int, ...]) -> list[float]:
-    layers, k = cold_copies(layer), layer.in_features
-    return [microseconds(layers, torch.randn(m, k, device="cuda", dtype=layer.weight.dtype)) for m in batches]
+def time_ratio(*cases: tuple[list[QuantLinear], int]) -> float:
+    """The first (layers, M) case's time over the second's. They take turns, since one timing can be a tenth off."""
+    calls = [
+        (layers, torch.randn(m, layers[0].in_features, device="cuda", dtype=layers[0].weight.dtype))
+        for layers, m in cases
+    ]
+    first, second = zip(*([microseconds(*call) for call in calls] for _ in range(TURNS)), strict=True)
+    return median(first) / median(second)
 
 
 def show_variants(scheme: str) -> None:
-    plain = [random_layer(scheme, n, k) for n, k in LAYERS]
+    plain = [cold_copies(random_layer(scheme, n, k)) for n, k in LAYERS]
     for name, options in (VARIANTS | (INT4_VARIANTS if scheme.startswith("w4") else {})).items():
-        pairs = [(random_layer(scheme, n, k, **options), layer) for (n, k), layer in zip(LAYERS, plain, strict=True)]
-        ratios = [geometric_mean(size_in_bytes(varied) / size_in_bytes(layer) for varied, layer in pairs)]
-        for batches in REGIMES.values():
-            cells = (cell for pair in pairs for cell in zip(*(times(layer, batches) for layer in pair), strict=True))
-            ratios.append(geometric_mean(varied / usual for varied, usual in cells))
+        pairs = list(zip((cold_copies(random_layer(scheme, n, k, **options)) for n, k in LAYERS), plain, strict=True))
+        ratios = [geometric_mean(size_in_bytes(varied[0]) / size_in_bytes(usual[0]) for varied, usual in pairs)]
+        ratios += [
+            geometric_mean(time_ratio((varied, m), (usual, m)) for varied, usual in pairs for m in batches)
+            for batches in REGIMES.values()
+        ]
         print(f"{scheme:<12}{name:<14}" + "".join(f"{ratio:>9.2f}" for ratio in ratios), flush=True)
 
 
 def show_neighbours(scheme: str) -> None:
-    layers = [random_layer(scheme, n, k) for n, k in LAYERS]
-    ratios = (geometric_mean(odd / even for odd, even in (times(one, pair) for one in layers)) for pair in NEIGHBOURS)
+    plain = [cold_copies(random_layer(scheme, n, k)) for n, k in LAYERS]
+    ratios = (geometric_mean(time_ratio((one, odd), (one, even)) for one in plain) for odd, even in NEIGHBOURS)
     print(f"{scheme:<12}" + "".join(f"{ratio:>11.2f}" for ratio in ratios), flush=True)
 
 
