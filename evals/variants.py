@@ -51,7 +51,7 @@ def time_ratio(*cases: tuple[list[QuantLinear], int]) -> float:
         for layers, m in cases
     ]
     first, second = zip(*([microseconds(*call) for call in calls] for _ in range(TURNS)), strict=True)
-    return median(first) / median(second)
+    return float(median(first) / median(second))
 
 
 def show_variants(scheme: str) -> None:
