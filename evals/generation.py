@@ -1,6 +1,7 @@
 """Whole-model speed through `generate`, on random weights, and what one eager call of a layer costs."""
 
 import argparse
+import functools
 import gc
 import json
 import statistics
@@ -14,6 +15,7 @@ import transformers
 
 import qlinear
 from evals.loading import SIZES
+from evals.turns import medians_in_turns
 from qlinear.bench.timing import random_linear
 
 MODELS = {
@@ -62,9 +64,10 @@ def generator(model: Any, batch: int = 1, prompt: int = PROMPT, new: int = NEW, 
 
 
 def medians(*runs: Callable[[], Any]) -> list[float]:
-    """Seconds, after a warm-up. The host's speed drifts, so the runs take turns."""
-    rounds = [[seconds(run) for run in runs] for _ in range(1 + ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+    """Seconds, after a warm-up."""
+    for run in runs:
+        run()
+    return medians_in_turns([functools.partial(seconds, run) for run in runs], ROUNDS)
 
 
 def measure_stock(name: str, schemes: list[str], paths: list[str]) -> Iterator[dict[str, Any]]:

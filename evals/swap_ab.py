@@ -2,10 +2,11 @@
 
 import functools
 import itertools
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import torch
 
+from evals.turns import medians_in_turns
 from qlinear import QuantLinear
 from qlinear.bench.timing import cold_copies, microseconds, random_linear
 
@@ -40,8 +41,8 @@ def times(scheme: str, n: int, k: int) -> dict[int, tuple[float, float]]:
 
         # The least of many noisy times is too low, so the winner is timed afresh, in turns with the heuristic's choice.
         best = min(unswapped, key=time_of)
-        chosen, rival = zip(*((time_of(None), time_of(best)) for _ in range(TURNS)), strict=True)
-        return median(chosen), median(rival)
+        chosen, rival = medians_in_turns([lambda: time_of(None), lambda: time_of(best)], TURNS)
+        return chosen, rival
 
     return {m: compare(m) for m in BATCHES}
 

@@ -1,10 +1,13 @@
 """What a layer's options, ragged sizes and odd batches cost, against the plain case beside them."""
 
-from statistics import geometric_mean, median
+import functools
+from collections.abc import Callable
+from statistics import geometric_mean
 from typing import Any
 
 import torch
 
+from evals.turns import medians_in_turns
 from qlinear import QuantLinear
 from qlinear.bench.timing import cold_copies, microseconds, size_in_bytes
 from qlinear.scheme import load_scheme
@@ -20,7 +23,7 @@ INT4_VARIANTS: dict[str, dict[str, Any]] = {
 }
 VARIANTS: dict[str, dict[str, Any]] = {"fp16": {"dtype": torch.float16}, "ragged": {"trim": 40}}
 NEIGHBOURS = ((17, 24), (33, 40), (65, 96), (129, 160), (257, 288), (1025, 1088), (4095, 4096))
-TURNS = 5
+TURNS = 5  # one timing can be a tenth off
 
 
 def random_layer(
@@ -44,14 +47,14 @@ def random_layer(
     return QuantLinear.from_quantized(values, scales, points, scheme=preset, g_idx=g_idx)
 
 
-def time_ratio(*cases: tuple[list[QuantLinear], int]) -> float:
-    """The first (layers, M) case's time over the second's. They take turns, since one timing can be a tenth off."""
-    calls = [
-        (layers, torch.randn(m, layers[0].in_features, device="cuda", dtype=layers[0].weight.dtype))
-        for layers, m in cases
-    ]
-    first, second = zip(*([microseconds(*call) for call in calls] for _ in range(TURNS)), strict=True)
-    return float(median(first) / median(second))
+def timer(layers: list[QuantLinear], m: int) -> Callable[[], float]:
+    x = torch.randn(m, layers[0].in_features, device="cuda", dtype=layers[0].weight.dtype)
+    return functools.partial(microseconds, layers, x)
+
+
+def time_ratio(varied: Callable[[], float], usual: Callable[[], float]) -> float:
+    varied_time, usual_time = medians_in_turns([varied, usual], TURNS)
+    return varied_time / usual_time
 
 
 def show_variants(scheme: str) -> None:
@@ -60,7 +63,7 @@ def show_variants(scheme: str) -> None:
         pairs = list(zip((cold_copies(random_layer(scheme, n, k, **options)) for n, k in LAYERS), plain, strict=True))
         ratios = [geometric_mean(size_in_bytes(varied[0]) / size_in_bytes(usual[0]) for varied, usual in pairs)]
         ratios += [
-            geometric_mean(time_ratio((varied, m), (usual, m)) for varied, usual in pairs for m in batches)
+            geometric_mean(time_ratio(timer(varied, m), timer(usual, m)) for varied, usual in pairs for m in batches)
             for batches in REGIMES.values()
         ]
         print(f"{scheme:<12}{name:<14}" + "".join(f"{ratio:>9.2f}" for ratio in ratios), flush=True)
@@ -68,7 +71,9 @@ def show_variants(scheme: str) -> None:
 
 def show_neighbours(scheme: str) -> None:
     plain = [cold_copies(random_layer(scheme, n, k)) for n, k in LAYERS]
-    ratios = (geometric_mean(time_ratio((one, odd), (one, even)) for one in plain) for odd, even in NEIGHBOURS)
+    ratios = (
+        geometric_mean(time_ratio(timer(one, odd), timer(one, even)) for one in plain) for odd, even in NEIGHBOURS
+    )
     print(f"{scheme:<12}" + "".join(f"{ratio:>11.2f}" for ratio in ratios), flush=True)
 
 
