@@ -36,7 +36,7 @@ def divergence(reference: Iterable[Tensor], other: Iterable[Tensor]) -> Divergen
         total = agreed = 0.0
         for ours, theirs in zip(*(logits.split(POSITIONS_AT_ONCE) for logits in pair), strict=True):
             p, q = ours.float().log_softmax(-1), theirs.float().log_softmax(-1)
-            total += float((p.exp() * (p - q)).where(p > -math.inf, 0).sum())
+            total += float((p.exp() * (p - q)).where(p != -math.inf, 0).sum())  # a NaN must come through
             agreed += float((p.argmax(-1) == q.argmax(-1)).sum())
         rows.append((total, agreed, len(pair[0])))
     totals, agreements, counts = torch.tensor(rows, dtype=torch.float64).T

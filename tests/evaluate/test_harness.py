@@ -143,6 +143,12 @@ def test_divergence_of_known_distributions():
     assert (found.agreement, found.tokens) == (0.75, 4)
 
 
+@pytest.mark.parametrize("spoilt", [math.nan, math.inf])
+def test_logits_that_overflow_in_either_model_give_no_kl(spoilt):
+    good, bad = torch.zeros(2, 3), torch.tensor([[0, 0, 0], [spoilt, 0, 0]])
+    assert all(math.isnan(divergence([p], [q]).kl) for p, q in [(good, bad), (bad, good), (bad, bad)])
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
