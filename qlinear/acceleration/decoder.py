@@ -61,11 +61,13 @@ class Decoder:
         return self.head(normed.view_as(embeddings)[:, -keep:])  # type: ignore[no-any-return]
 
     def attention_bias(self, slots: Tensor, span: int, is_real: Tensor | None) -> Tensor:
-        """For new tokens at `slots`, [batch, 1, new, span]. Padding attends to itself, or its row would be NaN."""
+        """For new tokens at `slots`, [batch, 1, new, span]."""
         others = torch.arange(span, device=slots.device)
         allowed = (others <= slots[:, None])[None, None]
         if is_real is not None:
-            allowed = allowed & (is_real.bool()[:, None, None] | (others == slots[:, None]))
+            allowed = allowed & is_real.bool()[:, None, None]
+            # Padding with no real token before it attends to itself, or its row would be NaN.
+            allowed = allowed.where(allowed.any(-1, keepdim=True), others == slots[:, None])
         return self.first_norm.weight.new_zeros(allowed.shape).masked_fill_(~allowed, -torch.inf)  # type: ignore[no-any-return]
 
     def prefill(self, embeddings: Tensor, positions: Tensor, mask: Tensor | None, cache: Any, keep: int) -> Tensor:

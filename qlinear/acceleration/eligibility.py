@@ -37,6 +37,13 @@ def model_obstacle(model: Any) -> str | None:
     return None
 
 
+def forward_obstacle(model: Any, forward: Any) -> str | None:
+    """`forward` is what the fast paths would stand in for."""
+    if getattr(forward, "__func__", None) is not type(model).forward:
+        return "its forward has been replaced, and would be passed over; call accelerate before wrapping it"
+    return None
+
+
 def _records_outputs(hook: Any) -> bool:
     """transformers leaves these behind once hidden states were asked for. They do nothing in other calls."""
     return getattr(hook, "__name__", "") == "output_capturing_hook"

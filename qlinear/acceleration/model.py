@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from qlinear.acceleration.decoder import Decoder
-from qlinear.acceleration.eligibility import call_obstacle, fingerprint, model_obstacle
+from qlinear.acceleration.eligibility import call_obstacle, fingerprint, forward_obstacle, model_obstacle
 from qlinear.acceleration.replay import Replay, is_worth_a_graph
 from qlinear.notices import Notices
 
@@ -63,7 +63,7 @@ class FastForward:
         """Starts afresh if the model has changed. Returns whether the fast paths can serve it."""
         if self._fingerprint is None or fingerprint(self.model) != self._fingerprint:
             self._forget()
-            if cause := model_obstacle(self.model):
+            if cause := model_obstacle(self.model) or forward_obstacle(self.model, self.__wrapped__):
                 self.notify(f"accelerate leaves this model as it is, since {cause}")
             else:
                 notices = Notices()

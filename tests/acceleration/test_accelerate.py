@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -78,6 +79,14 @@ def test_prompts_and_batches_change_and_outgrow_the_buffers(device):
 def test_padding_a_prompt_for_its_graph_changes_nothing(scheme):
     plain, fast = pair("cpu", scheme=scheme)
     assert distance(*(generate(model, max_new_tokens=1, min_new_tokens=1).logits[0] for model in (fast, plain))) < 1e-5
+
+
+@pytest.mark.parametrize("length", [12, 600], ids=["graph", "eager"])
+def test_padding_on_the_right_gives_the_plain_models_logits(device, length):
+    plain, fast = pair(device)
+    tokens, mask = torch.randint(3, 96, (2, length)), (torch.arange(length) < torch.tensor([[length], [7]])).long()
+    found, expected = (generate(model, tokens, mask).logits[0] for model in (fast, plain))
+    assert distance(found, expected) < (1e-5 if device == "cpu" else 1e-2)
 
 
 def test_spans_are_few_and_waste_little():
@@ -176,6 +185,22 @@ def test_other_models_are_left_alone(kind, changes, cause):
     assert "forward" not in vars(model)
     with pytest.raises(TypeError, match="transformers model"):
         qlinear.accelerate("a-name")
+
+
+def test_a_replaced_forward_is_not_passed_over():
+    model = float_model()
+    own = model.forward
+
+    @functools.wraps(own)
+    def favour_seven(*arguments, **keywords):
+        output = own(*arguments, **keywords)
+        output.logits[..., 7] += 100
+        return output
+
+    model.forward = favour_seven
+    with pytest.warns(UserWarning, match="its forward has been replaced"):
+        qlinear.accelerate(model)
+    assert (generate(model).sequences[:, 12:] == 7).all()
 
 
 def test_later_changes_to_the_model_take_effect(device):
