@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from qlinear.gradients import FrozenWeight
 from qlinear.kernels import ops, plan, reference
@@ -109,6 +110,8 @@ class QuantLinear(nn.Module):
             )
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"the input must be [..., {self.in_features}], not {list(x.shape)}")
+        if forward_ad._current_level >= 0:  # the op would drop the tangent, which then reads as zero
+            raise NotImplementedError("QuantLinear has no forward-mode derivative, as jvp needs; use backward()")
         if dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = x.to(torch.get_autocast_dtype("cuda"))
         # Eager decoding is bound by the host, where Module.__getattr__ would cost as much as the launch.
@@ -132,6 +135,11 @@ class QuantLinear(nn.Module):
     def weight(self, value: Tensor) -> None:
         if getattr(value, "dequantizer", None) != self.dequantize:  # PEFT hands a layer its own weight as it unloads
             raise RuntimeError(READ_ONLY)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":  # assigning a Parameter comes here, and not to the setter
+            raise RuntimeError(READ_ONLY)
+        super().register_parameter(name, param)
 
     def kernel_for(self, x: Tensor | int) -> str:
         """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""

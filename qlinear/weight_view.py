@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any, tree_map_only
 
 READ_ONLY = (
     "QuantLinear.weight is read-only. Change the float layer, then quantize it with QuantLinear.from_float. "
@@ -72,7 +72,7 @@ class WeightView(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op.is_view and isinstance(args[0], cls):
             return args[0]._viewed(lambda whole: op(whole, *args[1:], **kwargs or {}))
-        if op._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
+        if op._schema.is_mutable and tree_any(lambda one: isinstance(one, cls), (kwargs or {}).get("out", args[0])):
             raise RuntimeError(READ_ONLY)
         warnings.warn(
             "qlinear: code computes with QuantLinear.weight, which expands the layer to floats each time. "

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -110,3 +111,12 @@ def test_second_derivatives():
     layer = make_case(8, 32, "cpu").layer
     x = torch.randn(2, 32, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: layer(x).tanh(), x)
+
+
+def test_forward_mode_is_refused_rather_than_zero(device):
+    layer, x = make_case(40, 200, device).layer, torch.randn(2, 200, device=device, dtype=BF16)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        layer(forward_ad.make_dual(x, x))
+    assert layer(x).shape == (2, 40)

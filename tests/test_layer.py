@@ -217,11 +217,18 @@ def test_a_loop_over_the_rows_of_weight_expands_the_layer_once(monkeypatch):
         lambda weight: weight.chunk(2)[1].copy_(torch.ones(4, 64)),
         lambda weight: weight.__setitem__(0, 1),
         lambda weight: setattr(weight, "data", torch.zeros(8, 64)),
+        lambda weight: torch._foreach_zero_([torch.ones(2), weight]),
     ],
 )
 def test_writes_to_weight_are_refused_rather_than_lost(write):
     with pytest.raises(RuntimeError, match="read-only"):
         write(QuantLinear.from_float(nn.Linear(64, 8)).weight)
+
+
+@pytest.mark.parametrize("kind", [torch.clone, nn.Parameter])
+def test_weight_cannot_be_assigned(kind):
+    with pytest.raises(RuntimeError, match="read-only"):
+        QuantLinear.from_float(nn.Linear(64, 8)).weight = kind(torch.zeros(8, 64))
 
 
 @pytest.mark.parametrize("name", ["w4a8-fp8", "w8a8-int8"])
