@@ -17,19 +17,9 @@ Calibration = str | os.PathLike[str] | Iterable[str | dict[str, Any] | list[dict
 
 LEAST_TOKENS = 32
 CHUNK_CHARACTERS = 1 << 18
-TEXT_FIELDS = (
-    ("text",),
-    ("content",),
-    ("page",),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("instruction", "input", "output"),
-    ("instruction", "output"),
-    ("instruction", "context", "response"),
-    ("instruction", "response"),
-    ("prompt",),
-)
+TEXT_FIELDS = ("text", "content", "page")  # each holds a whole text
+PROMPT_FIELDS = ("instruction", "prompt", "question")
+EXCHANGE_FIELDS = (*PROMPT_FIELDS, "context", "input", "completion", "response", "output", "answer")  # in this order
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT files name them
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -120,19 +110,27 @@ def _content(record: Any, place: str) -> str | list[dict[str, Any]]:
     """A record's text, or its messages."""
     if isinstance(record, dict):
         chat = next((record[key] for key in CHAT_FIELDS if isinstance(record.get(key), list)), None)
-        keys = next((keys for keys in TEXT_FIELDS if all(isinstance(record.get(key), str) for key in keys)), None)
-        if chat is None and keys is None:
-            for key, value in record.items():
-                if key in CHAT_FIELDS or (any(key in one for one in TEXT_FIELDS) and not isinstance(value, str)):
-                    wanted = "a list of messages" if key in CHAT_FIELDS else "a string"
-                    raise ValueError(f'{place}: "{key}" must be {wanted}, not {value!r:.40}')
-            raise ValueError(f'{place} has neither "text" nor "messages"; its keys are {", ".join(record) or "none"}')
-        record = chat if chat is not None else "\n".join(record[key] for key in keys or ())
+        record = _record_text(record, place) if chat is None else chat
     if isinstance(record, list):
         return [_message(message, place) for message in record]
     if not isinstance(record, str):
         raise ValueError(f"{place} is neither text, an object nor a list of messages")
     return record
+
+
+def _record_text(record: dict[str, Any], place: str) -> str:
+    texts = {key: value for key, value in record.items() if isinstance(value, str)}
+    if whole := next((key for key in TEXT_FIELDS if key in texts), None):
+        return texts[whole]
+    is_exchange = any(key in texts for key in PROMPT_FIELDS)
+    for key in EXCHANGE_FIELDS if is_exchange else (*CHAT_FIELDS, *TEXT_FIELDS, *EXCHANGE_FIELDS):
+        if key in CHAT_FIELDS and key in record:
+            raise ValueError(f'{place}: "{key}" must be a list of messages, not {record[key]!r:.40}')
+        if key in record and key not in texts and not (is_exchange and record[key] is None):
+            raise ValueError(f'{place}: "{key}" must be a string, not {record[key]!r:.40}')
+    if not is_exchange:
+        raise ValueError(f'{place} has neither "text" nor "messages"; its keys are {", ".join(record) or "none"}')
+    return "\n".join(texts[key] for key in EXCHANGE_FIELDS if key in texts)
 
 
 def _as_text(content: str | list[dict[str, Any]], tokenizer: Any, place: str) -> str:

@@ -45,6 +45,17 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
     assert torch.equal(calibration_windows(tmp_path / name, tokenizer, 2, 40, notices), EXPECTED) and not notices
 
 
+@pytest.mark.parametrize(
+    "keys",
+    ["instruction input response", "instruction context output", "prompt answer", "question context answer", "prompt"],
+)
+def test_every_part_of_an_exchange_is_read(tokenizer, keys):
+    keys = keys.split()
+    parts = [line.split(" ", len(keys) - 1) for line in LINES]
+    records = [{"id": 1, "input": None} | dict(zip(keys, one, strict=True)) for one in parts]
+    assert torch.equal(calibration_windows(records, tokenizer, 2, 40, Notices()), EXPECTED)
+
+
 def test_chats_go_through_the_template(tmp_path):
     template = (
         "{% for message in messages %}{{ 't2' if message.role == 'user' else 't3' }} {{ message.content }} {% endfor %}"
@@ -110,6 +121,7 @@ def test_too_little_text_is_reported(tokenizer, count, length, shape):
         ("a.jsonl", b"7", "neither text"),
         ("a.jsonl", b'{"messages": [{"role": "user", "text": "t1"}]}', 'line 1: each message needs .* a "content"'),
         ("a.jsonl", b'{"text": null}', '"text" must be a string, not None'),
+        ("a.jsonl", b'{"prompt": "t1", "completion": []}', '"completion" must be a string'),
         ("a.jsonl", b'{"messages": "[]"}', '"messages" must be a list of messages'),
         ("a.jsonl", b'{"text": "t1 \\ud83d"}', "line 1 has .* half of a character"),
         ("a.jsonl", b'[\n"t1"\n]', "one whole record on each line"),
