@@ -40,8 +40,9 @@ class AwqReader(Reader):
         if settings.get("backend", str, "").lower() == "llm-awq":
             raise settings.refusal("backend", 'that is another AWQ layout; qlinear reads "gemm"')
         settings.choice("zero_point", [True], True, "AWQ's GEMM layout has zero points; ")
-        bits = settings.choice("w_bit" if "w_bit" in settings else "bits", [4], 4)
-        group_size = settings.group_size("q_group_size" if "q_group_size" in settings else "group_size", 128)
+        # The first names are config.json's, which wins over a side file.
+        bits = settings.choice("bits" if "bits" in settings else "w_bit", [4], 4)
+        group_size = settings.group_size("group_size" if "group_size" in settings else "q_group_size", 128)
         self._overrides = Overrides(settings, Grouping(bits, group_size, False, False))
 
     def prepare(self, module: StoredModule) -> Recipe:

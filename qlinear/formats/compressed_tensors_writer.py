@@ -16,6 +16,11 @@ from qlinear.formats.words import pack_words
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
 
+NEGATIVE_SCALES = (
+    "vLLM's W4A8 INT8 needs positive scales, so to serve with it, quantize the float model to w4a8-int8. These have "
+    "negative ones"
+)
+
 
 class CompressedTensorsWriter(Writer):
     name = "compressed-tensors"
@@ -42,6 +47,8 @@ class CompressedTensorsWriter(Writer):
         tensors["weight_scale"] = weight.scales.reshape(1) if granularity["strategy"] == "tensor" else weight.scales
         if (zeros := integer_zeros(layer, weight)) is not None:
             tensors["weight_zero_point"] = pack_words(zeros.T, layer.bits).T
+        if packed and layer.activations and layer.activations.kind == "int8" and (weight.scales < 0).any():
+            self.notices.add(NEGATIVE_SCALES, name)
         if layer.activations and (static := layer.activations.static):
             tensors["input_scale"] = torch.tensor([static.scale], dtype=torch.float32)
             if static.zero:

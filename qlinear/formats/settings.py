@@ -12,7 +12,7 @@ import regex
 
 MOST_CONFIG_BYTES = 16 << 20
 MOST_DEPTH = 32
-MOST_FEATURES = 1 << 24  # N, K, and any group or block of them
+MOST_FEATURES = 1 << 24  # in a group or a block
 MOST_PATTERNS, MOST_PATTERN_LENGTH, MOST_REPEATS = 4096, 1000, 1000
 PATTERN_SECONDS = 2.0  # for all of them together, beyond what an ordinary one takes:
 MATCH_ALLOWANCE, COMPILE_ALLOWANCE = 5e-5, 1e-3

@@ -38,8 +38,7 @@ def calibrated_layers(
     with init_empty_weights(include_buffers=False):  # tables such as the rotary one exist only as computed
         model = type(blueprint)._from_config(copy.deepcopy(blueprint.config), dtype=torch.float32).eval()
     source.unstack(model)
-    if (prefix := decoder_blocks(model)) is None:
-        raise ValueError(f"calibration needs a decoder-only model, and {type(model).__name__} is not one")
+    prefix = decoder_blocks(model)
     blocks = model.get_submodule(prefix)
     parts = windows.to(device).split(max(1, BATCH_TOKENS // windows.shape[1]))
     starts, calls = _capture(model, blocks, source, parts)

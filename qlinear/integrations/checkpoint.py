@@ -19,6 +19,7 @@ from qlinear.formats.stored import Reader
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
 GPTQ_VERSION_KEYS = ("checkpoint_format", "format")
 
 
@@ -51,6 +52,12 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **
     files = open_weights(fetch, names)
     if reader is None and files is not None and any(_is_packed_header(name, files) for name in files.entries):
         reader = PackedReader(config)  # a model whose inner part was quantized saves its buffers as they are
+    if files is not None and fetch(ADAPTER_CONFIG):  # plain transformers would apply it
+        warnings.warn(
+            f"qlinear: {name} also holds an adapter, which is left out. Add it to a loaded model with "
+            f"model.load_adapter({name!r}), or merge it into the float model before quantizing",
+            stacklevel=1,
+        )
     return Checkpoint(name, hub.get("revision"), fetch, config, reader, files)
 
 

@@ -11,11 +11,12 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from qlinear.formats.files import INDEX_SUFFIX
 from qlinear.formats.packed import packed_settings
 from qlinear.formats.registry import stored_tensors, write_in
 from qlinear.formats.shards import check_target, new_folder, write_shards
 from qlinear.formats.stored import Writer
-from qlinear.integrations.checkpoint import SIDE_CONFIGS, Checkpoint
+from qlinear.integrations.checkpoint import ADAPTER_CONFIG, SIDE_CONFIGS, Checkpoint, safetensors_of
 from qlinear.integrations.naming import stored_names
 from qlinear.integrations.saving import float_layers, note_other_loaders
 from qlinear.integrations.survey import Survey
@@ -26,6 +27,7 @@ WEIGHT_SUFFIXES = (
     *(".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf"),
     *(".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel", ".nemo"),
 )
+TEMPLATES = "additional_chat_templates"
 
 
 def convert(
@@ -78,15 +80,18 @@ def copy_companions(checkpoint: Checkpoint, folder: Path, notices: Notices) -> N
         home = Path(snapshot_download(checkpoint.name, revision=checkpoint.revision, ignore_patterns=unwanted))
     # The hub's cache links to its own blobs. Any other link could carry a private file into a folder that is shared.
     allowed = [home.resolve(), *(one.with_name("blobs") for one in home.resolve().parents if one.name == "snapshots")]
-    for path in filter(Path.is_file, (*home.iterdir(), *home.glob("additional_chat_templates/*"))):
-        name = str(path.relative_to(home))
-        if name in ("config.json", *SIDE_CONFIGS) or name.endswith(WEIGHT_SUFFIXES):
+    rewritten = {"config.json", *SIDE_CONFIGS} | {one.path.name for one in safetensors_of(checkpoint).entries.values()}
+    for path in sorted((*home.iterdir(), *home.glob(f"{TEMPLATES}/*"))):
+        name, is_hidden_folder = str(path.relative_to(home)), path.is_dir() and path.name.startswith(".")
+        if name in rewritten or name.endswith(INDEX_SUFFIX) or name == TEMPLATES or is_hidden_folder:
             continue
-        if not any(map(path.resolve().is_relative_to, allowed)):
+        if not path.is_file() or name == ADAPTER_CONFIG or name.endswith(WEIGHT_SUFFIXES):
+            notices.add("subfolders, adapters and other weights are left behind, so copy any that you need", name)
+        elif not any(map(path.resolve().is_relative_to, allowed)):
             notices.add("links that lead out of the folder are not followed, so copy these yourself", name)
-            continue
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / name)
+        else:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
 
 
 def _tensors(

@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
+from qlinear.formats.settings import CheckpointError
 from qlinear.integrations.blueprint import empty_model, generation_config, model_config, remove_quantization_config
 from qlinear.integrations.checkpoint import (
     HUB_KEYWORDS,
@@ -18,7 +19,7 @@ from qlinear.integrations.checkpoint import (
     safetensors_of,
     stored_dtype,
 )
-from qlinear.integrations.matching import Match, match_tensors
+from qlinear.integrations.matching import RECOMPUTED, Match, match_tensors
 from qlinear.integrations.quantizer import QuantizationConfig, Request
 from qlinear.layer import QuantLinear
 from qlinear.scheme import OPTIONS
@@ -40,7 +41,9 @@ def from_pretrained(
     Raises ValueError, naming the file and the tensor, for a checkpoint that is damaged or not supported.
     """
     wanted = _wanted(scheme, skip, keywords)
-    trusted = bool(keywords.pop("trust_remote_code", False))
+    if keywords.get("state_dict") is not None:
+        raise TypeError("the weights come from the checkpoint, so state_dict is not taken; use quantize_model instead")
+    trusted, wants_info = (bool(keywords.pop(key, False)) for key in ("trust_remote_code", "output_loading_info"))
     hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
     checkpoint = open_checkpoint(name, keywords.get("variant"), **hub)
     dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or "auto"
@@ -60,11 +63,10 @@ def from_pretrained(
     if keywords.get("generation_config") is None and model.can_generate():
         keywords["generation_config"] = generation_config(checkpoint, config)
 
-    request = Request(match, wanted)
-    loaded = type(model).from_pretrained(
-        source, config=config, dtype=dtype, quantization_config=request, trust_remote_code=trusted, **keywords | hub
-    )
-    model = loaded[0] if keywords.get("output_loading_info") else loaded
+    keywords |= hub | {"quantization_config": Request(match, wanted), "output_loading_info": True}
+    model, info = type(model).from_pretrained(source, config=config, dtype=dtype, trust_remote_code=trusted, **keywords)
+    if match is None:
+        _check_pickle(checkpoint, info)
     model.name_or_path = model.config.name_or_path = checkpoint.name
     if not any(isinstance(module, QuantLinear) for module in model.modules()):
         for part in model.modules():
@@ -72,7 +74,7 @@ def from_pretrained(
                 part.hf_quantizer.remove_quantization_config(part)
         remedy = "" if wanted else "; pass scheme= to quantize it"
         warnings.warn(f"qlinear: {checkpoint.name} was loaded with no quantized layer{remedy}", stacklevel=2)
-    return loaded
+    return (model, info) if wants_info else model
 
 
 class _Unread:
@@ -120,6 +122,14 @@ def _config_and_rest(checkpoint: Checkpoint, trusted: bool, keywords: dict[str, 
     config = copy.deepcopy(given)
     remove_quantization_config(config)
     return config, keywords
+
+
+def _check_pickle(checkpoint: Checkpoint, info: dict[str, Any]) -> None:
+    """A pickle has no header to check beforehand, so this goes by what transformers found."""
+    if missing := info["missing_keys"]:
+        raise CheckpointError(f"{checkpoint.name}: {min(missing)} is missing")
+    if extra := [name for name in info["unexpected_keys"] if not RECOMPUTED.fullmatch(name)]:
+        raise CheckpointError(f"{checkpoint.name}: {min(extra)} is extra; pickled weights must be a float model's")
 
 
 def _check_reuse(checkpoint: Checkpoint, match: Match, wanted: QuantizationConfig) -> None:

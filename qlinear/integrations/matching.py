@@ -183,6 +183,8 @@ def _match_float(model: Any, match: Match, names: LoadNames, stored: str) -> Non
     entry = match.files.entries[stored]
     if conversion := names.converted(stored):
         key, targets = conversion.spelling, conversion.targets
+        if (other := match.found.get(targets[0])) and not names.converted(other):
+            raise match.files.error(stored, f"is extra: {other} fills that part of the model already")
         if len(targets) == 1 and names.state[targets[0]].ndim == 3 and EXPERT.fullmatch(stored):
             match.slices.setdefault((targets[0], conversion.sources), []).append(stored)
     elif name := names.renamed(stored):
@@ -206,10 +208,11 @@ def _match_float(model: Any, match: Match, names: LoadNames, stored: str) -> Non
 def _check_slices(files: TensorFiles, stored: list[str], stack: torch.Size, kinds: int) -> None:
     """transformers stacks whichever float experts it finds, in order, so a gap would shift the rest."""
     (experts, rows, columns), indices = stack, defaultdict(set)
-    shapes = [(rows // kinds, columns), (columns // kinds, rows)]
+    usual, transposed = (rows // kinds, columns), (columns // kinds, rows)  # as some architectures stack them
+    shape = transposed if all(files.entries[name].shape == transposed for name in stored) else usual
     for expert in filter(None, map(EXPERT.fullmatch, stored)):
-        if (entry := files.entries[expert[0]]).shape not in shapes:
-            raise files.error(expert[0], f"is {entry}, but the model's config calls for {list(shapes[0])}")
+        if (entry := files.entries[expert[0]]).shape != shape:
+            raise files.error(expert[0], f"is {entry}, but the model's config calls for {list(shape)}")
         indices[f"{expert['stack']}.{{}}.{expert['projection']}{expert['role']}"].add(int(expert["index"]))
     for template, present in indices.items():
         if wrong := present ^ set(range(experts)):

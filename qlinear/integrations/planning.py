@@ -15,30 +15,31 @@ from qlinear.integrations.survey import Survey
 from qlinear.notices import Notices
 from qlinear.quantize.blocks import Target
 from qlinear.quantize.linears import is_conv1d, linear_base, weight_shape
-from qlinear.quantize.model import NAMED, find_targets
+from qlinear.quantize.model import NAMED, find_targets, is_router
 from qlinear.quantize.rules import Rules
 from qlinear.quantize.summary import LayerSummary, Summary
 from qlinear.scheme import ALL, Scheme
 
-ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and an error there changes which experts run
 OUTSIDE, ROUTER = "as it is outside the decoder's blocks", "as a router"
 
 
 def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: bool) -> Summary:
     _, model, match = survey
     plan, blocks = Summary(notices=match.notices), decoder_blocks(model)
+    if calibrated and blocks is None:
+        raise ValueError(f"calibration needs a decoder-only model, and {type(model).__name__} is not one")
     spellings = {name: [name] for name, _ in model.named_modules()}
     for name, place in source.places.items():
         spellings[name.rpartition(".")[0]] += [] if place.part is not None else [place.stored.rpartition(".")[0]]
     rules.check_patterns({spelling for names in spellings.values() for spelling in names})
 
     skipped: dict[str, str] = {}
-    names = [name for name, *_ in find_targets(model, [], skipped, tied_names(model))]
+    names = [name for name, *_ in find_targets(model, [], skipped, tied_names(model), routers=True)]
     matching, sensitive = {name: rules.matching(spellings[name]) for name in names}, {}
     for name in names:
         if not name.startswith(f"{blocks}.") if blocks else model.get_submodule(name) is model.get_output_embeddings():
             sensitive[name] = OUTSIDE
-        elif name.rpartition(".")[2] in ROUTERS:
+        elif is_router(model, name):
             sensitive[name] = ROUTER
     # "mlp" is not meant for the router within it, nor "self_attn" for the vision tower.
     broad = {pattern for name in names if name not in sensitive for pattern in matching[name]}
@@ -61,7 +62,10 @@ def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: boo
                 )
             if choice.static and not calibrated:
                 raise ValueError("static_activations needs calibration text")
-            entry = match.files.entries[source.places[f"{name}.weight"].stored]
+            stored, part = source.places[f"{name}.weight"]
+            entry = match.files.entries[stored]
+            if part is None and entry.shape != module.weight.shape:  # a single expert's is known only now
+                raise match.files.error(stored, f"is {entry}, but the config calls for {list(module.weight.shape)}")
             scheme = _in_whole_groups(choice.scheme, k, name, plan.notices)
             static = choice.is_static(calibrated) and not outside
             plan.layers[name] = LayerSummary(Target(scheme, static, DTYPES[entry.dtype]), n, k)

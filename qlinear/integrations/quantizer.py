@@ -140,6 +140,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             )
         if getattr(model, "_hf_peft_config_loaded", False):  # transformers saves only the adapter
             return None, {}
+        if any(name.endswith(".base_layer") for name, _ in model.named_modules()):
+            raise ValueError(
+                "PEFT has wrapped this model's layers, so the folder would not load. Save the adapter through the "
+                "model that get_peft_model returned, and the quantized weights after its unload()"
+            )
         return portable_state(model, self.save_format), {}
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

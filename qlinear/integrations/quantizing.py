@@ -105,10 +105,16 @@ def _results(
 ) -> Iterator[tuple[str, Result]]:
     waiting = {name: layer.target for name, layer in plan.layers.items()}
 
+    def finite(name: str) -> Tensor:
+        tensor = source.read(name).to(device)
+        if not tensor.isfinite().all():
+            raise source.files.error(source.places[name].stored, "holds NaN or infinity")
+        return tensor
+
     def weight_of(name: str) -> Tensor:
-        weight = source.read(f"{name}.weight").to(device)
-        if not weight.isfinite().all():
-            raise source.files.error(source.places[f"{name}.weight"].stored, "holds NaN or infinity")
+        if f"{name}.bias" in source.places:
+            finite(f"{name}.bias")
+        weight = finite(f"{name}.weight")
         return weight.T if is_conv1d(found.model.get_submodule(name)) else weight
 
     if windows is not None:

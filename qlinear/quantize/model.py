@@ -16,8 +16,10 @@ from qlinear.quantize.experts import expert_linears, is_stacked_experts, unstack
 from qlinear.quantize.linears import float_weight, has_own_forward, linear_base, weight_shape
 from qlinear.scheme import Scheme, load_scheme
 from qlinear.sharded import is_sharded
+from qlinear.weight import real_tensor
 
 NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
+ROUTER = "an MoE router"  # tiny, and an error there changes which experts run
 # Parents that compute with their children's weights instead of calling them.
 WEIGHT_READERS = (nn.MultiheadAttention,)
 
@@ -93,11 +95,16 @@ def linear_shapes(model: nn.Module) -> list[tuple[int, int]]:
 
 
 def find_targets(
-    model: nn.Module, skip: str | Iterable[str], skipped: dict[str, str], tied: Collection[str] = ()
+    model: nn.Module,
+    skip: str | Iterable[str],
+    skipped: dict[str, str],
+    tied: Collection[str] = (),
+    routers: bool = False,
 ) -> list[list[str]]:
     """The names of each linear layer or stack of experts to convert (a shared one has several).
 
     The rest goes into `skipped`. `tied` names the weights that will be tied, where the model is not loaded yet.
+    MoE routers are targets only with `routers`.
     """
     patterns = [skip] if isinstance(skip, str) else list(skip)
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
@@ -116,6 +123,8 @@ def find_targets(
                 reason = NAMED
             elif any(f"{name}.weight" in tied for name in names):
                 reason = TIED
+            elif not routers and any(is_router(model, name) for name in names):
+                reason = ROUTER
             elif base is None:
                 reason = "has its own forward" if "forward" in vars(module) else None
             else:
@@ -134,6 +143,17 @@ def find_targets(
     return targets
 
 
+def is_router(model: nn.Module, name: str) -> bool:
+    """Whether the layer is, or lies within, a module that weighs experts. A "gate" is one only beside them."""
+    owner = model
+    for part in name.split("."):
+        has_experts = "moe" in type(owner).__name__.lower() or any("expert" in child for child in owner._modules)
+        if part == "router" or (part in ("gate", "shared_expert_gate") and has_experts):
+            return True
+        owner = owner.get_submodule(part)
+    return False
+
+
 def _obstacle(module: nn.Module, base: type[nn.Module], parents: list[nn.Module], owners: Counter[Any]) -> str | None:
     if has_own_forward(module, base):
         return "has its own forward"
@@ -148,7 +168,7 @@ def _obstacle(module: nn.Module, base: type[nn.Module], parents: list[nn.Module]
 
 def name_matches(name: str, pattern: str) -> bool:
     """Whether the pattern, with shell wildcards, is a run of the name's dotted parts."""
-    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    return bool(name) and fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def _is_named(module: nn.Module, names: list[str], pattern: str) -> bool:
@@ -167,6 +187,8 @@ def _check_weights(model: nn.Module, name: str) -> None:
     for part, layer in _layers_in(model, name).items():
         try:
             float_weight(layer)
+            if layer.bias is not None and not real_tensor(layer.bias, "the bias").isfinite().all():  # type: ignore[arg-type]
+                raise ValueError("the bias holds NaN or infinity")
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}{part and '.'}{part}: {error}. Nothing was converted") from None
 

@@ -322,3 +322,9 @@ def test_old_compressed_tensors_files_load(tmp_path):
     folder = Folder.quantized(tmp_path, settings, store, model=float_model())
     folder.config["compression_config"] = folder.config.pop("quantization_config")
     folder.check(qlinear.from_pretrained(folder.write()))
+
+
+def test_an_awq_side_file_does_not_override_the_config(tmp_path):
+    folder = Folder.quantized(tmp_path, {"quant_method": "awq", "bits": 4, "group_size": 64}, as_awq, zeros=True)
+    (tmp_path / "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 128}))
+    folder.check(qlinear.from_pretrained(tmp_path))

@@ -271,6 +271,37 @@ def test_pickles_are_opened_only_on_request(tmp_path):
     assert isinstance(loaded.get_submodule(FIRST), qlinear.QuantLinear)
 
 
+def test_a_pickle_with_a_missing_or_extra_tensor(tmp_path):
+    model = float_model()
+    model.config.save_pretrained(tmp_path)
+    state = model.state_dict()
+    quantized = state | {f"{FIRST}.weight": state[f"{FIRST}.weight"].char(), f"{FIRST}.SCB": torch.ones(128)}
+    del state["model.norm.weight"]
+    for tensors, cause in ((state, "model.norm.weight is missing"), (quantized, "SCB is extra")):
+        torch.save(tensors, tmp_path / "pytorch_model.bin")
+        assert cause in refusal(tmp_path, scheme="w4a16", use_safetensors=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=["first", "last"])  # in the file
+def test_experts_that_are_stored_both_singly_and_stacked(tmp_path, dtype):
+    float_model("qwen3_moe").save_pretrained(tmp_path)
+    folder = Folder(tmp_path)
+    folder.tensors["model.layers.0.mlp.experts.down_proj"] = torch.zeros(4, 128, 64, dtype=dtype)
+    assert "fills that part of the model already" in refusal(folder.write(), scheme="w8a16")
+
+
+def test_a_transposed_expert(tmp_path):
+    float_model("mixtral").save_pretrained(tmp_path)
+    folder, name = Folder(tmp_path), "model.layers.0.block_sparse_moe.experts.0.w2.weight"
+    folder.tensors[name] = folder.tensors[name].T
+    assert f"{name} is F32 [192, 128]" in refusal(folder.write(), scheme="w8a16")
+
+
+def test_a_state_dict_is_refused_rather_than_ignored(tmp_path):
+    with pytest.raises(TypeError, match="state_dict is not taken"):
+        qlinear.from_pretrained(make(tmp_path, "gptq").path, state_dict={})
+
+
 def test_a_checkpoints_own_code_does_not_run(tmp_path):
     folder = make(tmp_path, "gptq")
     (tmp_path / "own.py").write_text(f"import os; os.mkdir({str(tmp_path / 'sprung')!r})")

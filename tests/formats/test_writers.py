@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from helpers import SCHEMES, make_case
 from qlinear import QuantLinear
+from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.formats.files import TensorFiles
 from qlinear.formats.packed import PackedLayer, packed_settings
 from qlinear.formats.registry import SAVE_FORMATS, reader_for, stored_tensors, write_in
@@ -149,3 +150,12 @@ def test_a_folder_appears_whole_or_not_at_all(tmp_path):
     with pytest.raises(FileExistsError), new_folder(tmp_path / "out"):
         pass
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "whole"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "scale", "reported"), [("w4a8-int8", -1.0, True), ("w4a8-int8", 1.0, False), ("w4a16", -1.0, False)]
+)
+def test_scales_that_vllm_would_misread_are_reported(scheme, scale, reported):
+    layer = QuantLinear.from_quantized(torch.ones(8, 128, dtype=torch.int8), torch.full((8, 1), scale), scheme=scheme)
+    stored_tensors(writer := CompressedTensorsWriter(), "layer", PackedLayer(layer._packed(), layer.scheme))
+    assert ["positive scales" in line for line in writer.notices.lines()] == [True] * reported

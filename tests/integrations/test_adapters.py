@@ -211,3 +211,25 @@ print(peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")))
 """
     shown = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=Path(qlinear.__file__).parents[1])
     assert "lora.Linear" in shown and "QuantLinear" in shown
+
+
+def test_an_adapter_in_the_models_folder_is_reported_and_can_be_added(tmp_path):
+    model = float_model()
+    model.save_pretrained(tmp_path)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    adapted.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="also holds an adapter"):
+        loaded = load(tmp_path, "cpu", "w8a16")
+    assert distance(logits(loaded), logits(adapted)) > 0.1
+    loaded.load_adapter(str(tmp_path))
+    assert distance(logits(loaded), logits(adapted)) < 0.03
+
+
+def test_the_model_within_a_peft_model_is_saved_only_once_unloaded(tmp_path):
+    model = float_model()
+    qlinear.quantize_model(model, "w4a16", group_size=64)
+    expected, adapted = logits(model), peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="PEFT has wrapped"):
+        model.save_pretrained(tmp_path / "wrapped")
+    adapted.unload().save_pretrained(tmp_path / "plain")
+    assert torch.equal(logits(load(tmp_path / "plain", "cpu")), expected)

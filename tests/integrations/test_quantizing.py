@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import qlinear
 from checkpoints import (
@@ -260,11 +261,10 @@ def test_a_float64_checkpoint(tmp_path):
 
 
 def test_a_layer_with_a_single_scale(tmp_path):
-    expected = source(tmp_path, "qwen2_moe")
-    qlinear.quantize_model(expected, "w4a16")
     name, text = "model.layers.0.mlp.shared_expert_gate", 'scheme = "w4a16"\n[[layers]]\nmatch = "shared_expert_gate"'
+    expected = qlinear.QuantLinear.from_float(source(tmp_path, "qwen2_moe").get_submodule(name), "w4a16")
     _, model = quantize(tmp_path, config_file(tmp_path, text))
-    assert torch.equal(model.get_submodule(name).dequantize(), expected.get_submodule(name).dequantize())
+    assert torch.equal(model.get_submodule(name).dequantize(), expected.dequantize())
 
 
 def test_config_files_as_people_save_them(tmp_path):
@@ -337,3 +337,47 @@ def test_an_expert_without_its_static_scale_is_an_obstacle_to_serving(tmp_path):
     assert "vLLM: it stacks a block's experts" in str(summary)
     for name, layer in quantized_layers(model).items():
         assert summary.layers[name].target.static == (layer.input_range is not None)
+
+
+def test_a_router_within_a_module_of_its_own_stays_float(tmp_path):
+    with mock.patch.dict(CONFIGS, hunyuan_v1_moe=CONFIGS["qwen3_moe"] | {"moe_topk": 2}):
+        source(tmp_path, "hunyuan_v1_moe")
+    with pytest.warns(UserWarning, match=r"stay float \(an MoE router\)"):
+        on_the_fly = qlinear.from_pretrained(tmp_path / "in", "w8a16")
+    for model in (on_the_fly, quantize(tmp_path, "w8a16")[1]):
+        assert type(model.get_submodule("model.layers.0.mlp.gate.wg")) is torch.nn.Linear and quantized_layers(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tail", "damage", "cause"),
+    [
+        ("qwen2", "q_proj.bias", lambda bias: bias * torch.nan, "q_proj.bias holds NaN"),
+        ("mixtral", "w2.weight", lambda weight: weight.T, r"w2.weight is F32 \[192, 128\]"),
+    ],
+)
+def test_a_source_that_would_give_an_unloadable_folder_is_refused(tmp_path, kind, tail, damage, cause):
+    source(tmp_path, kind)
+    folder = Folder(tmp_path / "in")
+    folder.tensors |= {name: damage(tensor) for name, tensor in folder.tensors.items() if name.endswith(tail)}
+    with pytest.raises(ValueError, match=cause):
+        qlinear.quantize_checkpoint(folder.write(), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore:qlinear.*also holds an adapter")
+def test_what_is_not_copied_is_named(tmp_path):
+    source(tmp_path)
+    for name in ("1_Pooling", ".git"):
+        (tmp_path / "in" / name).mkdir()
+    for name in ("adapter_config.json", "mtp.safetensors", "notes.txt"):
+        (tmp_path / "in" / name).write_text("{}")
+    summary, _ = quantize(tmp_path, group_size=64)
+    assert list(summary.notices.values()) == [left := ["1_Pooling", "adapter_config.json", "mtp.safetensors"]]
+    assert (tmp_path / "out" / "notes.txt").exists() and not any((tmp_path / "out" / name).exists() for name in left)
+
+
+def test_a_dry_run_refuses_to_calibrate_an_encoder_decoder(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=64, d_ff=64, d_kv=32, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "in")
+    with pytest.raises(ValueError, match="needs a decoder-only model"):
+        quantize(tmp_path, dry_run=True, **CALIBRATED)

@@ -91,6 +91,15 @@ def test_experts_are_converted_unless_skipped():
     assert "model.layers.0.mlp.gate.weight" in report.skipped
 
 
+@pytest.mark.parametrize("router", ["gate", "gate.wg", "router", "router.layer", "shared_expert_gate"])
+def test_routers_stay_float_and_other_gates_do_not(router):
+    outer, _, inner = router.partition(".")
+    routing = nn.ModuleDict({inner: nn.Linear(32, 4)}) if inner else nn.Linear(32, 4)
+    experts = nn.ModuleList([nn.ModuleDict({"gate": nn.Linear(32, 32)})])
+    report = quantize_model(nn.ModuleDict({outer: routing, "experts": experts}))
+    assert (report.converted, report.skipped) == (["experts.0.gate"], {router: "an MoE router"})
+
+
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -160,8 +169,13 @@ def test_errors_come_before_any_change():
     model = nn.ModuleDict({"good": nn.Linear(32, 8), "bad": nn.Linear(32, 8)})
     with pytest.raises(ValueError, match="'haed' matches no module"):
         quantize_model(model, skip="haed")
+    with pytest.raises(ValueError, match="'' matches no module"):
+        quantize_model(model, skip=[""])
     with pytest.raises(ValueError, match="group_size"):
         quantize_model(model, group_size=100)
+    model["bad"].bias.data[0] = -torch.inf
+    with pytest.raises(ValueError, match="bad: the bias holds NaN"):
+        quantize_model(model)
     model["bad"].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="bad: the weight holds NaN"):
         quantize_model(model)
