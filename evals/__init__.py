@@ -1,1 +1,1 @@
-"""Speed runs. Start each from the repository's root, as `python -m evals.NAME`."""
+"""The demo, and the speed and accuracy runs. Start each from the repository's root, as `python -m evals.NAME`."""

@@ -131,7 +131,7 @@ def main() -> None:
             elif DEVICE == "cuda":
                 record(f"{name} kl", measure_float, model, args.data_dir)
             for task in args.tasks if index == 0 else ():
-                record(f"{name} {task}", measure_task, str(checkpoint), task, args.data_dir, flags)
+                record(" ".join([name, task, *flags]), measure_task, str(checkpoint), task, args.data_dir, flags)
     for key, values in results.items():
         print(f"{key:<50}", *(f"{name} {value:.4f}" for name, value in values.items() if isinstance(value, float)))
 

@@ -29,6 +29,7 @@ MODELS = {
         "vocab_size": 49152,
     },
 }
+CALLS = 200  # of one layer, in a timing
 STOCK_PATHS: dict[str, dict[str, Any]] = {  # generate's keywords
     "eager": {},
     "static": {"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)},
@@ -101,7 +102,7 @@ def measure_accelerated(name: str, scheme: str) -> Iterator[dict[str, Any]]:
 
 
 @torch.no_grad()
-def measure_layer(scheme: str, calls: int = 200) -> dict[str, float]:
+def measure_layer(scheme: str) -> dict[str, float]:
     """Wall time of a 4096 x 4096 layer, called from Python again and again."""
     linear = random_linear(4096, 4096)
     layer = linear if scheme == "bf16" else qlinear.QuantLinear.from_float(linear, scheme)
@@ -109,7 +110,7 @@ def measure_layer(scheme: str, calls: int = 200) -> dict[str, float]:
     def microseconds(m: int) -> float:
         x = torch.randn(m, 4096, device="cuda", dtype=torch.bfloat16)
         return (
-            1e6 / calls * statistics.median(seconds(lambda: all(layer(x).ndim for _ in range(calls))) for _ in range(5))
+            1e6 / CALLS * statistics.median(seconds(lambda: all(layer(x).ndim for _ in range(CALLS))) for _ in range(5))
         )
 
     return {f"m{m}_us": microseconds(m) for m in (1, 16, 128, 4096)}

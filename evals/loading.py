@@ -113,12 +113,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows")
     args = parser.parse_args(argv)
     transformers.logging.disable_progress_bar()
-    write_cases(args.folder, args.layers)
+    folder = args.folder / f"{args.layers}-layers"
+    write_cases(folder, args.layers)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     result: dict[str, Any] = {"device": torch.cuda.get_device_name() if device == "cuda" else device}
     for name, (*_, scheme) in CASES.items():
-        result[name] = measure(args.folder / name, scheme, device)
+        result[name] = measure(folder / name, scheme, device)
         print(f"{name:<30}", result[name], flush=True)
         if args.json:
             args.json.write_text(json.dumps(result, indent=2) + "\n")
