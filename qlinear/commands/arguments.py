@@ -23,6 +23,16 @@ def add_scheme(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--scheme", choices=presets(), metavar="SCHEME", help=f"{purpose}: {', '.join(presets())}")
 
 
+def add_scheme_and_group_size(parser: argparse.ArgumentParser) -> None:
+    add_scheme(parser, "quantize a float model to this preset, or give a quantized one its activations")
+    parser.add_argument("--group-size", type=int, help="default: the preset's")
+
+
+def check_group_size(args: argparse.Namespace) -> None:
+    if args.group_size is not None and args.scheme is None:
+        raise ValueError("--group-size needs --scheme")
+
+
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier OUT, once the new one is whole")
 

@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"exit with {TOO_FAR} if any metric is worse by more than this share of the baseline's, such as 0.02",
     )
     parser.add_argument("--max-kl", type=_limit, metavar="NATS", help=f"exit with {TOO_FAR} if KL is above this")
-    arguments.add_scheme(parser, "quantize a float model to this preset, or give a quantized one its activations")
-    parser.add_argument("--group-size", type=int, help="default: the preset's")
+    arguments.add_scheme_and_group_size(parser)
     arguments.add_device(parser)
 
 
@@ -39,8 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.baseline is None and (args.max_drop is not None or args.max_kl is not None):
         raise ValueError("--max-drop and --max-kl need --baseline")
-    if args.group_size is not None and args.scheme is None:
-        raise ValueError("--group-size needs --scheme")
+    arguments.check_group_size(args)
     if args.baseline is not None:  # so that a bad one does not wait for the first run to end
         original = open_checkpoint(args.baseline)
         if not any(key in flag for flag in args.passed_on for key in ("use_safetensors", "variant")):

@@ -22,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="for sampling")
     parser.add_argument("--eager", action="store_true", help="skip accelerate, and the seconds that it compiles for")
     parser.add_argument("--tokenizer", help="a folder or a hub name; default: the model's own")
-    arguments.add_scheme(parser, "quantize a float model to this preset, or give a quantized one its activations")
-    parser.add_argument("--group-size", type=int, help="default: the preset's")
+    arguments.add_scheme_and_group_size(parser)
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU; on a GPU, the model's 16-bit type")
     arguments.add_device(parser)
 
@@ -31,8 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from transformers import TextStreamer
 
-    if args.group_size is not None and args.scheme is None:
-        raise ValueError("--group-size needs --scheme")
+    arguments.check_group_size(args)
     device, text = arguments.chosen_device(args), sys.stdin.read() if args.prompt == "-" else args.prompt
     model = qlinear.from_pretrained(
         args.checkpoint,
