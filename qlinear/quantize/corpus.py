@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -48,9 +48,12 @@ def calibration_windows(source: Calibration, tokenizer: Any, count: int, length:
 
 
 def _texts(source: Calibration, tokenizer: Any, name: str, notices: Notices) -> Iterator[str]:
+    def left_out(field: str) -> None:
+        notices[f'"{field}" is left out where it is not a string; make it one to calibrate on it'] = [name]
+
     def texts_of(records: Iterable[tuple[str, Any]]) -> Iterator[str]:
         for place, record in records:
-            content = _content(record, place)
+            content = _content(record, place, left_out)
             if isinstance(content, list) and not tokenizer.chat_template:
                 notices["the model has no chat template, so the messages are joined as plain text"] = [name]
             yield _as_text(content, tokenizer, place)
@@ -106,11 +109,11 @@ def _data_set(specification: str) -> Iterator[tuple[str, Any]]:
     return ((f"{specification}, row {index}", row) for index, row in enumerate(rows))
 
 
-def _content(record: Any, place: str) -> str | list[dict[str, Any]]:
+def _content(record: Any, place: str, left_out: Callable[[str], None]) -> str | list[dict[str, Any]]:
     """A record's text, or its messages."""
     if isinstance(record, dict):
         chat = next((record[key] for key in CHAT_FIELDS if isinstance(record.get(key), list)), None)
-        record = _record_text(record, place) if chat is None else chat
+        record = _record_text(record, place, left_out) if chat is None else chat
     if isinstance(record, list):
         return [_message(message, place) for message in record]
     if not isinstance(record, str):
@@ -118,19 +121,20 @@ def _content(record: Any, place: str) -> str | list[dict[str, Any]]:
     return record
 
 
-def _record_text(record: dict[str, Any], place: str) -> str:
+def _record_text(record: dict[str, Any], place: str, left_out: Callable[[str], None]) -> str:
     texts = {key: value for key, value in record.items() if isinstance(value, str)}
     if whole := next((key for key in TEXT_FIELDS if key in texts), None):
         return texts[whole]
-    is_exchange = any(key in texts for key in PROMPT_FIELDS)
-    for key in EXCHANGE_FIELDS if is_exchange else (*CHAT_FIELDS, *TEXT_FIELDS, *EXCHANGE_FIELDS):
-        if key in CHAT_FIELDS and key in record:
-            raise ValueError(f'{place}: "{key}" must be a list of messages, not {record[key]!r:.40}')
-        if key in record and key not in texts and not (is_exchange and record[key] is None):
-            raise ValueError(f'{place}: "{key}" must be a string, not {record[key]!r:.40}')
-    if not is_exchange:
-        raise ValueError(f'{place} has neither "text" nor "messages"; its keys are {", ".join(record) or "none"}')
-    return "\n".join(texts[key] for key in EXCHANGE_FIELDS if key in texts)
+    if any(key in texts for key in PROMPT_FIELDS):
+        for key in EXCHANGE_FIELDS:
+            if key not in texts and record.get(key) is not None:
+                left_out(key)
+        return "\n".join(texts[key] for key in EXCHANGE_FIELDS if key in texts)
+    for key, value in record.items():
+        if key in CHAT_FIELDS or (key in TEXT_FIELDS + PROMPT_FIELDS and key not in texts):
+            wanted = "a list of messages" if key in CHAT_FIELDS else "a string"
+            raise ValueError(f'{place}: "{key}" must be {wanted}, not {value!r:.40}')
+    raise ValueError(f'{place} has neither "text" nor "messages"; its keys are {", ".join(record) or "none"}')
 
 
 def _as_text(content: str | list[dict[str, Any]], tokenizer: Any, place: str) -> str:

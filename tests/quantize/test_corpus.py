@@ -56,6 +56,12 @@ def test_every_part_of_an_exchange_is_read(tokenizer, keys):
     assert torch.equal(calibration_windows(records, tokenizer, 2, 40, Notices()), EXPECTED)
 
 
+def test_a_part_that_is_no_string_is_reported_once(tokenizer):
+    records, notices = [{"question": line, "context": {"title": []}} for line in LINES], Notices()
+    assert torch.equal(calibration_windows(records, tokenizer, 2, 40, notices), EXPECTED)
+    assert [line.split(";")[0] for line in notices.lines()] == ['"context" is left out where it is not a string']
+
+
 def test_chats_go_through_the_template(tmp_path):
     template = (
         "{% for message in messages %}{{ 't2' if message.role == 'user' else 't3' }} {{ message.content }} {% endfor %}"
@@ -121,7 +127,6 @@ def test_too_little_text_is_reported(tokenizer, count, length, shape):
         ("a.jsonl", b"7", "neither text"),
         ("a.jsonl", b'{"messages": [{"role": "user", "text": "t1"}]}', 'line 1: each message needs .* a "content"'),
         ("a.jsonl", b'{"text": null}', '"text" must be a string, not None'),
-        ("a.jsonl", b'{"prompt": "t1", "completion": []}', '"completion" must be a string'),
         ("a.jsonl", b'{"messages": "[]"}', '"messages" must be a list of messages'),
         ("a.jsonl", b'{"text": "t1 \\ud83d"}', "line 1 has .* half of a character"),
         ("a.jsonl", b'[\n"t1"\n]', "one whole record on each line"),
