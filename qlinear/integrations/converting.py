@@ -24,7 +24,7 @@ from qlinear.notices import Notices
 from qlinear.scheme import Scheme
 
 WEIGHT_SUFFIXES = (
-    *(".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf"),
+    *(".safetensors", INDEX_SUFFIX, ".bin", ".pt", ".pth", ".ckpt", ".gguf"),
     *(".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel", ".nemo"),
 )
 TEMPLATES = "additional_chat_templates"

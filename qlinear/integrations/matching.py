@@ -183,10 +183,11 @@ def _match_float(model: Any, match: Match, names: LoadNames, stored: str) -> Non
     entry = match.files.entries[stored]
     if conversion := names.converted(stored):
         key, targets = conversion.spelling, conversion.targets
-        if (other := match.found.get(targets[0])) and not names.converted(other):
+        stack = targets[0], conversion.sources
+        if stack not in match.slices and (other := match.found.get(targets[0])) and not names.converted(other):
             raise match.files.error(stored, f"is extra: {other} fills that part of the model already")
         if len(targets) == 1 and names.state[targets[0]].ndim == 3 and EXPERT.fullmatch(stored):
-            match.slices.setdefault((targets[0], conversion.sources), []).append(stored)
+            match.slices.setdefault(stack, []).append(stored)
     elif name := names.renamed(stored):
         if name in match.found:
             raise match.files.error(stored, f"is extra: {match.found[name]} fills that part of the model already")

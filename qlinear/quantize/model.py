@@ -20,6 +20,7 @@ from qlinear.weight import real_tensor
 
 NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
 ROUTER = "an MoE router"  # tiny, and an error there changes which experts run
+GATES = ("gate", "shared_expert_gate")
 # Parents that compute with their children's weights instead of calling them.
 WEIGHT_READERS = (nn.MultiheadAttention,)
 
@@ -145,13 +146,13 @@ def find_targets(
 
 def is_router(model: nn.Module, name: str) -> bool:
     """Whether the layer is, or lies within, a module that weighs experts. A "gate" is one only beside them."""
-    owner = model
-    for part in name.split("."):
-        has_experts = "moe" in type(owner).__name__.lower() or any("expert" in child for child in owner._modules)
-        if part == "router" or (part in ("gate", "shared_expert_gate") and has_experts):
-            return True
-        owner = owner.get_submodule(part)
-    return False
+    parts = name.split(".")
+    gate_owners = (".".join(parts[:index]) for index, part in enumerate(parts) if part in GATES)
+    return "router" in parts or any(_has_experts(model.get_submodule(owner)) for owner in gate_owners)
+
+
+def _has_experts(module: nn.Module) -> bool:
+    return "moe" in type(module).__name__.lower() or any("expert" in child for child in module._modules)
 
 
 def _obstacle(module: nn.Module, base: type[nn.Module], parents: list[nn.Module], owners: Counter[Any]) -> str | None:
