@@ -11,12 +11,13 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from qlinear.formats.discovery import SIDE_CONFIGS
 from qlinear.formats.files import INDEX_SUFFIX
 from qlinear.formats.packed import packed_settings
 from qlinear.formats.registry import stored_tensors, write_in
 from qlinear.formats.shards import check_target, new_folder, write_shards
 from qlinear.formats.stored import Writer
-from qlinear.integrations.checkpoint import ADAPTER_CONFIG, SIDE_CONFIGS, Checkpoint, safetensors_of
+from qlinear.integrations.checkpoint import ADAPTER_CONFIG, Checkpoint, safetensors_of
 from qlinear.integrations.naming import stored_names
 from qlinear.integrations.saving import float_layers, note_other_loaders
 from qlinear.integrations.survey import Survey
