@@ -1,5 +1,6 @@
 """lm-eval's stock tasks, with their prompts and metrics, on local copies of their data."""
 
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import datasets
 import lm_eval.tasks
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from qlinear.textfiles import json_lines, open_text
+from qlinear.textfiles import json_lines, read_text
 
 TASKS = {  # name: (the stock definition, the files of each split)
     "gsm8k": ("gsm8k/gsm8k.yaml", {"test": "gsm8k*/test*.jsonl", "train": "gsm8k*/train*.jsonl"}),
@@ -16,6 +17,7 @@ TASKS = {  # name: (the stock definition, the files of each split)
     "wikitext": ("wikitext/wikitext.yaml", {"test": "wikitext*/wiki.test.raw"}),
 }
 FIELDS = {"gsm8k": ("question", "answer"), "lambada_openai": ("text",), "wikitext": ("page",)}
+MAX_DATA_FILE = 32_000_000  # characters; the largest of these tasks' own files has about 4 million
 TITLE = re.compile(r"\n(?= *= [^=\n].* = *$)", re.MULTILINE)  # of an article; those of sections have more signs
 
 
@@ -38,11 +40,11 @@ def data_file(folder: Path, pattern: str) -> Path:
 
 
 def _rows(path: Path, fields: tuple[str, ...]) -> list[dict[str, str]]:
-    with open_text(path) as file:
-        if path.suffix == ".raw":
-            rows = [{"page": page} for page in TITLE.split(file.read()) if page.strip()]
-        else:
-            rows = [_row(record, fields, place) for place, record in json_lines(file, path)]
+    text = read_text(path, MAX_DATA_FILE)
+    if path.suffix == ".raw":
+        rows = [{"page": page} for page in TITLE.split(text) if page.strip()]
+    else:
+        rows = [_row(record, fields, place) for place, record in json_lines(io.StringIO(text), path)]
     if not rows:
         raise ValueError(f"{path} is empty")
     return rows
