@@ -123,7 +123,7 @@ def test_what_a_template_ignores_is_found(tmp_path):
 
 
 def test_the_limits_on_keys(tmp_path):
-    keys = {f"k{index}": Q * 2 for index in range(1001)}
+    keys = {f"k{index}": Q * 3 for index in range(1001)}
     with pytest.raises(ValueError, match="limit of 1000"):
         record_parts(keys, pytest.fail)
     with pytest.raises(ValueError, match=r"limit of 100$"):
