@@ -47,22 +47,56 @@ def read_json(path: Path, most_bytes: int = MOST_CONFIG_BYTES) -> "Settings":
 
 
 class Settings:
-    """One JSON object. A null counts as an absent key, and a wrong value is an error that says where it stands."""
+    """One JSON object. A null counts as an absent key, and a wrong value is an error that says where it stands.
+
+    It records the keys that are read, so that none is ignored by accident.
+    """
 
     def __init__(self, values: dict[str, Any], place: str) -> None:
         self.values, self.place = values, place
+        self.read: set[str] = set()
+        self._sections: dict[str, Settings] = {}
+        self._places: dict[str, str] = {}  # of keys that come from another object
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    @property
+    def keys(self) -> set[str]:
+        return {key for key in self.values if key in self}
+
+    def place_of(self, key: str) -> str:
+        return self._places.get(key, self.place)
+
+    def updated(self, other: "Settings", keys: Collection[str]) -> "Settings":
+        """A copy with these keys taken from `other`."""
+        taken = {key: value for key, value in other.values.items() if key in keys}
+        merged = Settings(self.values | taken, self.place)
+        merged._places = self._places | {key: other.place_of(key) for key in taken}
+        return merged
+
+    def accept(self, *names: str) -> None:
+        """Declares keys that change nothing, whatever they hold. Spaces separate them."""
+        self.read.update(" ".join(names).split())
+
+    def unread(self) -> Iterator[tuple["Settings", list[str]]]:
+        """The keys that are neither read nor null, false or empty, in this object and the sections opened from it."""
+        empty: tuple[Any, ...] = (None, "", [], {})
+        left = [key for key, one in self.values.items() if not (key in self.read or one is False or one in empty)]
+        if left:
+            yield self, left
+        for section in self._sections.values():
+            yield from section.unread()
+
     def error(self, key: str, cause: str) -> CheckpointError:
-        return CheckpointError(f"{self.place}{key[:200]} {cause}")
+        return CheckpointError(f"{self.place_of(key)}{key[:200]} {cause}")
 
     def refusal(self, key: str, cause: str) -> CheckpointError:
         return self.error(key, f"is {json.dumps(self.values.get(key))[:200]}: {cause}")
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """Without a default, the key is required."""
+        self.read.add(key)
         if key not in self:
             if default is None:
                 raise self.error(key, "is missing")
@@ -88,6 +122,7 @@ class Settings:
         return size
 
     def block(self, key: str) -> tuple[int, int]:
+        self.read.add(key)
         value = self.values.get(key)
         if isinstance(value, str) and (match := regex.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", value)):
             value = [int(side) for side in match.groups()]
@@ -96,6 +131,7 @@ class Settings:
         return value[0], value[1]
 
     def strings(self, key: str) -> list[str]:
+        self.read.add(key)
         found = [self.values[key]] if isinstance(self.values.get(key), str) else self.get(key, list, [])
         if not all(isinstance(entry, str) for entry in found):
             raise self.refusal(key, "expected a list of strings")
@@ -103,7 +139,14 @@ class Settings:
 
     def section(self, key: str) -> "Settings":
         """Empty if the key is absent."""
-        return Settings(self.get(key, dict, {}), f"{self.place}{key[:200]}.")
+        return self.nested(key, self.get(key, dict, {}))
+
+    def nested(self, key: str, values: dict[str, Any]) -> "Settings":
+        """An object that stands under this one, or stands for something that does."""
+        self.read.add(key)
+        if key not in self._sections or self._sections[key].values is not values:
+            self._sections[key] = Settings(values, f"{self.place_of(key)}{key[:200]}.")
+        return self._sections[key]
 
     def sections(self, key: str) -> Iterator[tuple[str, "Settings"]]:
         """The objects within an object, in the file's order."""
