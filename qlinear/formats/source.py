@@ -63,9 +63,12 @@ class LayerSource(NamedTuple):
             return layer
         stored = layer.activations
         static = stored.static if stored else None
-        # Of the presets, only fp8-tensor and the int8 ones may be static.
-        may_be_static = scheme.activations == "int8" or scheme.activation_scope == "tensor"
+        # Of the presets, only fp8-tensor and the int8 ones may be static. A zero point for each token is dynamic.
+        may_be_static = scheme.symmetric_activations and (
+            scheme.activations == "int8" or scheme.activation_scope == "tensor"
+        )
         if stored and static and not (may_be_static and stored.kind == scheme.activations):
-            notices.add(f"{scheme.name} does not use the stored activation scales", self.stored.name)
+            option = "" if scheme.symmetric_activations else " with symmetric_activations=False"
+            notices.add(f"{scheme.name}{option} does not use the stored activation scales", self.stored.name)
             static = None
         return layer._replace(activations=activations_of(scheme, static))
