@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qlinear.formats.gptq import Grouping, Overrides, claim_grouped, grouped_layer
+from qlinear.formats.layouts import AWQ, layout_among
 from qlinear.formats.plain import PlainLayer
 from qlinear.formats.settings import Settings
 from qlinear.formats.stored import Reader, Recipe, StoredModule
@@ -35,11 +36,12 @@ class AwqReader(Reader):
     markers = ("qweight", "qzeros", "scales")
 
     def __init__(self, settings: Settings) -> None:
-        for key in ("version", "format", "checkpoint_format"):
-            settings.choice(key, ["gemm"], "gemm", "that is another AWQ layout; ")
+        layout_among(settings, AWQ)
         if settings.get("backend", str, "").lower() == "llm-awq":
             raise settings.refusal("backend", 'that is another AWQ layout; qlinear reads "gemm"')
-        settings.choice("zero_point", [True], True, "AWQ's GEMM layout has zero points; ")
+        # Symmetric weights are stored with zeros of 8, and every GEMM kernel applies qzeros whatever the config says.
+        # Nor does the layout have an act-order.
+        settings.accept("zero_point sym desc_act w_bit q_group_size")
         # The first names are config.json's, which wins over a side file.
         bits = settings.choice("bits" if "bits" in settings else "w_bit", [4], 4)
         group_size = settings.group_size("group_size" if "group_size" in settings else "q_group_size", 128)

@@ -1,14 +1,16 @@
 """Reads compressed-tensors checkpoints, as llm-compressor writes them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qlinear.formats.files import FLOATS
-from qlinear.formats.fp8 import require_wide_blocks
+from qlinear.formats.fp8 import FLOAT_WEIGHTS_NOTICE, require_wide_blocks
+from qlinear.formats.keys import REMEDY
 from qlinear.formats.plain import BITS, BLOCK_COLUMNS, Activations, PlainLayer
+from qlinear.formats.presets import PRESETS
 from qlinear.formats.settings import Patterns, Settings
 from qlinear.formats.stored import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule
 from qlinear.formats.words import unpack_words, word_count
@@ -19,6 +21,9 @@ PACKED = "pack-quantized"
 FORMATS = (PACKED, "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
 OFFLINE_TRANSFORMS = ("weight_input", "weight_output")  # already multiplied into the weights
 ZERO_TYPES = ("I8", "F8_E4M3", *FLOATS)
+SCALE_TYPES = tuple(prefix + name for prefix in ("torch.", "") for name in ("float32", "float16", "bfloat16"))
+# How scales were found and are stored, and sizes, which count only under the strategy that reads them.
+INERT_ARGUMENTS = "observer observer_kwargs zp_dtype scale_dtype group_size block_structure actorder"
 
 
 class Group(NamedTuple):
@@ -32,6 +37,7 @@ class Group(NamedTuple):
     act_order: bool
     activations: Activations | None
     static: bool
+    or_per_channel: bool = False  # if the tensors say so
 
     def __str__(self) -> str:
         if self.columns == ALL:
@@ -48,12 +54,17 @@ class CompressedTensorsReader(Reader):
         _refuse_run_time_steps(settings)
         usual_format = settings.choice("format", FORMATS, "mixed-precision")
         self._groups: dict[str, Group] = {}  # by target
-        for _, section in settings.sections("config_groups"):
-            if "weights" not in section:  # such as the KV cache's
-                for target in section.strings("targets"):
-                    self.notices.add("activations are not quantized where the weights are not", target[:100])
-            else:
-                self._groups |= dict.fromkeys(section.strings("targets"), _parse_group(section, usual_format))
+        settings.accept("version quantization_status global_compression_ratio")
+        for preset, section in _config_groups(settings):
+            targets = section.strings("targets")
+            if "weights" in section:
+                # This preset is per channel in compressed-tensors 0.13 and earlier.
+                group = _parse_group(section, usual_format)._replace(or_per_channel=preset == "W8A16")
+                self._groups |= dict.fromkeys(targets, group)
+            else:  # such as the KV cache's
+                section.accept("format input_activations output_activations")
+                for target in targets if section.keys & {"input_activations", "output_activations"} else ():
+                    self.notices.add(FLOAT_WEIGHTS_NOTICE, target[:100])
         self.promises_layers = bool(self._groups)
         self._ignored = set(settings.strings("ignore"))
         self._target_patterns = Patterns(_patterns_among(self._groups), settings, "config_groups")
@@ -62,6 +73,8 @@ class CompressedTensorsReader(Reader):
     def prepare(self, module: StoredModule) -> Recipe:
         n, k = module.n, module.k
         group = self._group_of(module)
+        if group.or_per_channel and (scale := module.entry("weight_scale")) and scale.shape == (n, 1):
+            group = group._replace(columns=ALL)
         packed = bool(module.entry("weight_packed")) if group.packed is None else group.packed
         bits, why, codes = BITS[group.kind], str(group), "weight_packed" if packed else "weight"
         if packed:
@@ -112,17 +125,33 @@ def _patterns_among(targets: Iterable[str]) -> list[str]:
     return sorted(target.removeprefix("re:") for target in targets if target.startswith("re:"))
 
 
+def _config_groups(settings: Settings) -> Iterator[tuple[str | None, Settings]]:
+    """Each with the name of its preset, where the config gives only that and the targets."""
+    groups = settings.section("config_groups")
+    for name, value in groups.values.items():
+        if not isinstance(value, list):
+            yield None, groups.section(name)
+        elif (preset := name.upper()) in PRESETS:
+            yield preset, groups.nested(name, PRESETS[preset] | {"targets": value})
+        else:
+            raise groups.error(name, f"is no preset that qlinear runs; it reads {', '.join(PRESETS)}. {REMEDY}")
+
+
 def _refuse_run_time_steps(settings: Settings) -> None:
-    settings.section("sparsity_config").choice("format", ["dense"], "dense", "the weights are stored sparse; ")
+    sparsity = settings.section("sparsity_config")
+    sparsity.choice("format", ["dense"], "dense", "the weights are stored sparse; ")
+    sparsity.accept("targets ignore global_sparsity sparsity_structure registry_requires_subclass")
     for _, transform in settings.section("transform_config").sections("config_groups"):
-        for step in transform.get("apply", list, []):
+        transform.accept("type randomize requires_grad head_dim precision")
+        for index, step in enumerate(transform.get("apply", list, [])):
             location = step.get("location") if isinstance(step, dict) else step
-            if str(location).lower() not in OFFLINE_TRANSFORMS:
+            if not isinstance(step, dict) or str(location).lower() not in OFFLINE_TRANSFORMS:
                 raise transform.error(
                     "apply",
                     f"has a {str(transform.values.get('type'))[:40]} transform at {str(location)[:40]!r}: the model "
-                    "needs that rotation at run time, which qlinear lacks",
+                    f"needs that rotation at run time, which qlinear lacks. {REMEDY}",
                 )
+            transform.nested(f"apply[{index}]", step).accept("location targets ignore inverse")
 
 
 def _parse_group(section: Settings, usual_format: str) -> Group:
@@ -140,17 +169,27 @@ def _parse_group(section: Settings, usual_format: str) -> Group:
     if kind == "e4m3" and layout == PACKED:
         raise section.error("weights", f"are floats, which {PACKED} cannot hold")
     packed = {PACKED: True, "int-quantized": False}.get(layout, False if kind == "e4m3" else None)
-    act_order = columns != ALL and str(weights.values.get("actorder")).lower() in ("group", "dynamic", "true")
+    act_order = _has_act_order(weights) and columns != ALL
+    weights.accept(INERT_ARGUMENTS)
 
     inputs, activations, static = section.section("input_activations"), None, False
+    inputs.accept(INERT_ARGUMENTS, "type symmetric strategy dynamic")  # the last are read unless they stay 16-bit
     if inputs.values and inputs.get("num_bits", int, 8) < 16:
         input_kind = _kind(inputs, [8])
         static = not inputs.get("dynamic", bool, False)
+        if not static:
+            inputs.choice("scale_dtype", SCALE_TYPES, "float32", "dynamic scales would be rounded to that; ")
         scope = _strategy(inputs, ["tensor"] if static else ("tensor", "token", "group"))
         if scope == "group" and (size := inputs.group_size("group_size")) != BLOCK_COLUMNS:
             scope = "token" if size == ALL else f"{size} columns"
         activations = Activations(input_kind, scope, inputs.get("symmetric", bool, True))
     return Group(kind, rows, columns, weights.get("symmetric", bool, True), packed, act_order, activations, static)
+
+
+def _has_act_order(weights: Settings) -> bool:
+    if isinstance(weights.values.get("actorder"), bool):
+        return weights.get("actorder", bool)
+    return weights.choice("actorder", ("group", "dynamic", "weight", "static"), "weight") in ("group", "dynamic")
 
 
 def _kind(arguments: Settings, int_bits: Collection[int]) -> str:

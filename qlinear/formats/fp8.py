@@ -3,11 +3,16 @@
 import torch
 
 from qlinear.formats.files import FLOATS
+from qlinear.formats.keys import AUTO_ROUND_ACTIVATIONS, AUTO_ROUND_TUNING, REMEDY
 from qlinear.formats.plain import BLOCK_COLUMNS, Activations, PlainLayer, fits_blocks
 from qlinear.formats.settings import Settings
 from qlinear.formats.stored import ONE_NUMBER, Reader, Recipe, StoredModule
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
+
+FLOAT_WEIGHTS_NOTICE = "activations are not quantized where the weights are not"
+SCOPES = {-1: "token", 0: "tensor", BLOCK_COLUMNS: "group"}  # by auto-round's act_group_size
+WEIGHT_KEYS = "bits data_type group_size sym desc_act weight_per_tensor quant_scheme"  # all of which the tensors show
 
 
 def require_wide_blocks(module: StoredModule, suffix: str, columns: int) -> None:
@@ -20,17 +25,40 @@ class Fp8Reader(Reader):
     markers = ("weight_scale", "weight_scale_inv", "input_scale", "activation_scale")
 
     def __init__(self, settings: Settings) -> None:
-        if settings.get("weight_scale_semantics", str, "").lower() == "inverse":
+        if str(settings.values.get("weight_scale_semantics")).lower() == "inverse":
             raise settings.refusal(
                 "weight_scale_semantics",
                 "its scales divide the weights, and their reciprocals would not be exact; qlinear reads scales that "
                 "multiply",
             )
         settings.choice("fmt", ("e4m3", "e4m3fn", "float8_e4m3fn"), "e4m3")
-        settings.choice("expert_dtype", ["fp8"], "fp8")
+        for key in ("expert_dtype", "store_dtype"):
+            settings.choice(key, ["fp8"], "fp8")
+        settings.accept("is_checkpoint_fp8_serialized", AUTO_ROUND_TUNING)
+        # Some loaders also round the activations' scales to powers of two. That is no more accurate.
         self._exponents = settings.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
         self._activation_scheme = settings.choice("activation_scheme", ("dynamic", "static", ""), "")
         self._block = settings.block("weight_block_size") if "weight_block_size" in settings else None
+        usual = "tensor" if settings.get("act_per_tensor", bool, False) else "group" if self._block else "token"
+        self._scope = self._activation_scope(settings, usual)
+        for name, rule in settings.sections("extra_config"):
+            if rule.get("bits", int, 8) >= 16:
+                rule.accept(WEIGHT_KEYS, AUTO_ROUND_ACTIVATIONS)
+                if rule.get("act_bits", int, 16) < 16:
+                    self.notices.add(FLOAT_WEIGHTS_NOTICE, name[:100])
+            elif self._activation_scope(rule, self._scope) != self._scope:
+                raise rule.refusal("act_group_size", f"qlinear reads one FP8 scheme for all layers. {REMEDY}")
+
+    def _activation_scope(self, settings: Settings, usual: str) -> str:
+        """auto-round describes the scheme a second time, in keys of its own."""
+        settings.accept(WEIGHT_KEYS)
+        settings.choice("act_bits", [8], 8)
+        settings.choice("act_data_type", ("fp", "fp8", "fp8_sym", "block_fp8_sym"), "fp")
+        settings.choice("act_sym", [True], True, "FP8 has no zero points; ")
+        dynamic = self._activation_scheme != "static"
+        if settings.get("act_dynamic", bool, dynamic) != dynamic:
+            raise settings.refusal("act_dynamic", "activation_scheme contradicts it. Remove the one that is wrong")
+        return SCOPES[settings.choice("act_group_size", SCOPES)] if "act_group_size" in settings else usual
 
     def prepare(self, module: StoredModule) -> Recipe:
         n, k = module.n, module.k
@@ -58,7 +86,7 @@ class Fp8Reader(Reader):
             scales = module.read_floats(scale, device, torch.float8_e8m0fnu if as_bytes else None)
             scales = scales.reshape(count_of(n, rows), count_of(k, columns))
             static = module.read_static_range(input_scale) if input_scale else None
-            activations = Activations("e4m3", "group" if self._block else "token", static=static)
+            activations = Activations("e4m3", self._scope, static=static)
             weight = QuantizedWeight(module.read("weight", device), scales, None, None, columns, rows)
             return PlainLayer("e4m3", weight, activations)
 

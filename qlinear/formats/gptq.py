@@ -2,13 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qlinear.formats.files import FLOATS
+from qlinear.formats.keys import (
+    AUTO_ROUND_ACTIVATIONS,
+    AUTO_ROUND_TUNING,
+    GPTQ_TUNING,
+    REMEDY,
+    accept_all_but_run_time_steps,
+)
+from qlinear.formats.layouts import V1, V2, layout_among
 from qlinear.formats.plain import PlainLayer, per_row
 from qlinear.formats.settings import Patterns, Settings
 from qlinear.formats.stored import (
@@ -27,6 +35,7 @@ from qlinear.weight import QuantizedWeight
 
 # v1 stores each zero point less one, subtracted from the whole word: a zero of 0 borrows from its neighbour.
 V1_OFFSETS = {4: 0x11111111, 8: 0x01010101}
+INT_TYPES = ("int", "int_sym", "int_asym")  # as auto-round names them
 
 
 class Grouping(NamedTuple):
@@ -50,26 +59,65 @@ class Grouping(NamedTuple):
 
 
 class Overrides:
-    """The `dynamic` key: other groupings for the modules that match a pattern."""
+    """Other groupings for some modules, under GPTQModel's `dynamic` and auto-round's `extra_config`.
+
+    It also accounts for the keys that the family shares, since each of these tools exports to the others' formats.
+    """
 
     def __init__(self, settings: Settings, default: Grouping) -> None:
         self._default = default
+        _require_weight_only(settings)
+        settings.choice("data_type", INT_TYPES, "int")
+        accept_all_but_run_time_steps(settings.section("meta"))  # free-form notes on the run
+
         # A "-:" rule leaves a module float, which its tensors show as well.
-        self._rules = {
-            pattern.removeprefix("+:"): default.overridden(rule)
-            for pattern, rule in settings.sections("dynamic")
-            if not pattern.startswith("-:") and rule.get("bits", int, default.bits) < 16
-        }
+        rules = ((text, rule) for text, rule in settings.sections("dynamic") if not _is_exclusion(text, rule))
+        self._rules = {text.removeprefix("+:"): own for text, own in self._groupings(rules)}
         self._exact = {name: text for text in self._rules if text == _only(name := text[1:-1].replace("\\.", "."))}
         exact_texts = set(self._exact.values())
         self._patterns = Patterns([text for text in self._rules if text not in exact_texts], settings, "dynamic")
+
+        self._extras = dict(self._groupings(settings.sections("extra_config")))
+        # Thousands of exact names are usual, and need no pattern.
+        texts = [key for key in self._extras if not re.fullmatch(r"\w+(\.\w+)*\.\d+(\.\w+)+(_proj|\.w\d)", key)]
+        self._extra_patterns = Patterns(texts, settings, "extra_config")
 
     def candidates(self, module: StoredModule) -> list[Grouping]:
         """The first match should win, but transformers sorts the rules when it saves a config. So tensors choose."""
         names = dict.fromkeys((module.prefix, module.name))
         texts = [self._exact[name] for name in names if name in self._exact]
         texts += [text for name in names for text in self._patterns.matching(name)]
-        return [self._rules[text] for text in texts] or [self._default]
+        extras = [run for name in names for run in _runs(name) if run in self._extras] if self._extras else []
+        extras += self._extra_patterns.matching(module.prefix, anywhere=True)
+        return [self._rules[text] for text in texts] + [self._extras[key] for key in extras] or [self._default]
+
+    def _groupings(self, rules: Iterable[tuple[str, Settings]]) -> Iterator[tuple[str, Grouping]]:
+        for text, rule in rules:
+            _require_weight_only(rule)
+            if rule.get("bits", int, self._default.bits) < 16:
+                rule.choice("data_type", INT_TYPES, "int")
+                yield text, self._default.overridden(rule)
+            else:
+                rule.accept("data_type group_size sym desc_act")
+
+
+def _is_exclusion(text: str, rule: Settings) -> bool:
+    if text.startswith("-:"):
+        rule.read.update(rule.values)  # which GPTQModel never looks at
+    return text.startswith("-:")
+
+
+def _require_weight_only(settings: Settings) -> None:
+    if settings.get("act_bits", int, 16) < 16:
+        raise settings.refusal("act_bits", f"qlinear reads auto-round's weight-only checkpoints. {REMEDY}")
+    settings.accept(AUTO_ROUND_ACTIVATIONS, AUTO_ROUND_TUNING, GPTQ_TUNING)
+
+
+def _runs(name: str) -> list[str]:
+    """Each run of a name's dotted parts, the longest first."""
+    parts = name.split(".")
+    spans = ((start, size) for size in range(len(parts), 0, -1) for start in range(len(parts) - size + 1))
+    return [".".join(parts[start : start + size]) for start, size in spans]
 
 
 def claim_grouped(module: StoredModule, candidates: Sequence[Grouping], along_k: bool) -> Grouping:
@@ -127,19 +175,24 @@ class GptqReader(Reader):
     markers = ("qweight", "qzeros", "scales", "g_idx")
 
     def __init__(self, settings: Settings) -> None:
-        versions = {
-            settings.choice(key, ("gptq", "gptq_v2")) for key in ("checkpoint_format", "format") if key in settings
-        }
-        if len(versions) > 1:
-            raise settings.refusal("format", "checkpoint_format contradicts it")
-        self._v1 = "gptq_v2" not in versions
-        settings.choice("is_marlin_format", [False], False, "the weights are in Marlin's layout; ")
-        settings.choice("pack_dtype", ("int32", "torch.int32"), "int32")
+        self._v1 = layout_among(settings, V1, V2) == V1
         default = Grouping(settings.get("bits", int), settings.group_size("group_size", ALL), False, False)
         self._overrides = Overrides(settings, default.overridden(settings))
 
     def prepare(self, module: StoredModule) -> Recipe:
         return prepare_gptq(module, self._overrides.candidates(module), self._v1)
+
+
+def is_own_gptq_config(values: dict[str, Any]) -> bool:
+    """Whether qlinear wrote this config, which is then complete: it writes no side file."""
+    rules = values.get("dynamic")
+    if values.keys() != {*Grouping._fields, "quant_method", "checkpoint_format", "lm_head", "dynamic"}:
+        return False
+    if not isinstance(rules, dict) or not all(isinstance(rule, dict) for rule in rules.values()):
+        return False
+    symmetric = all(part.get("sym", True) for part in (values, *rules.values()))
+    exact = all(text.startswith(("+:^", "-:^")) for text in rules)
+    return exact and (values["quant_method"], values["checkpoint_format"]) == ("gptq", V1 if symmetric else V2)
 
 
 class GptqWriter(Writer):

@@ -76,6 +76,8 @@ class PackedReader(Reader):
 
     def __init__(self, settings: Settings) -> None:
         settings.choice(VERSION_KEY, [VERSION], VERSION, "a newer qlinear wrote this, so upgrade; this ")
+        settings.choice("quant_method", ["qlinear"], "qlinear", f"{VERSION_KEY} contradicts it; ")
+        settings.accept("note")
 
     def prepare(self, module: StoredModule) -> Recipe:
         layout, scheme, columns = _read_header(module)

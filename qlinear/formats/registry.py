@@ -11,6 +11,7 @@ from qlinear.formats.compressed_tensors import CompressedTensorsReader
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.formats.fp8 import Fp8Reader
 from qlinear.formats.gptq import GptqReader, GptqWriter
+from qlinear.formats.keys import refuse_unaccounted
 from qlinear.formats.packed import VERSION_KEY, PackedLayer, PackedReader
 from qlinear.formats.settings import Settings
 from qlinear.formats.stored import Reader, UnfitError, Writer
@@ -28,15 +29,27 @@ ALIASES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "compre
 SAVE_FORMATS = ("compressed-tensors", "gptq", "packed")  # in order of preference
 
 
+def method_of(settings: Settings) -> str:
+    """Empty if nothing tells. Old side files name no method."""
+    implied = "awq" if "w_bit" in settings else "gptq" if "desc_act" in settings else ""
+    method = settings.get("quant_method", str, implied).lower()
+    return ALIASES.get(method, method)
+
+
 def reader_for(settings: Settings) -> Reader:
-    if VERSION_KEY in settings:
-        return PackedReader(settings)
+    """Every key is applied, known to be harmless, or refused."""
+    reader = PackedReader(settings) if VERSION_KEY in settings else READERS[_known_method(settings)](settings)
+    refuse_unaccounted(settings)
+    return reader
+
+
+def _known_method(settings: Settings) -> str:
     if settings.get("load_in_4bit", bool, False) or settings.get("load_in_8bit", bool, False):
         raise settings.error("quant_method", f"is bitsandbytes; qlinear reads {', '.join(READERS)}")
-    # Old side files name no method.
-    implied = "awq" if "w_bit" in settings else "gptq" if "desc_act" in settings else None
-    method = ALIASES.get(settings.get("quant_method", str, implied).lower())
-    return READERS[method or settings.choice("quant_method", READERS, implied)](settings)
+    method = method_of(settings)
+    method = method if method in READERS else settings.choice("quant_method", READERS)
+    settings.choice("method", [method], method, "quant_method contradicts it; ")  # GPTQModel writes both
+    return method
 
 
 def write_in(save_format: str, write: Callable[[Writer | None], T]) -> T:

@@ -144,7 +144,6 @@ def group(**changes):
         ("gptq", {"load_in_4bit": True}, "bitsandbytes"),
         ("awq", {"version": "GEMV"}, "GEMV"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
-        ("awq", {"zero_point": False}, "zero_point"),
         ("round", {"act_bits": 8}, "act_bits"),
         ("round", {"data_type": "mx_fp"}, "mx_fp"),
         ("round", {"rotation_config": {"type": "hadamard"}}, "rotation"),
