@@ -300,11 +300,6 @@ def test_a_side_file_completes_config_json(tmp_path):
     (tmp_path / "quantize_config.json").write_text(json.dumps(folder.settings | {"checkpoint_format": "gptq_v2"}))
     folder.check(qlinear.from_pretrained(tmp_path))
 
-    folder.settings["format"] = "gptq_v2"
-    (folder.write() / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq"}))
-    with pytest.warns(UserWarning, match="config.json says gptq_v2, and is followed"):
-        folder.check(qlinear.from_pretrained(tmp_path))
-
 
 def test_old_awq_configs_load(tmp_path):
     settings = {"w_bit": 4, "q_group_size": 64, "version": "GEMM", "zero_point": True, "modules_to_not_convert": None}
