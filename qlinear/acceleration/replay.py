@@ -3,6 +3,9 @@
 A graph needs its keys and values at fixed addresses. So the cache in use is copied into buffers once, and from then on
 holds views of them. Whatever else is done to it, such as reordering beams, replaces those views, and the next step
 copies it in again.
+
+While a cache lives there, steps only append, so no view of it changes. Before another moves in, the last gets a copy.
+If any view is still held after that, it keeps the buffers, and new ones are made.
 """
 
 import functools
@@ -12,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from qlinear.acceleration import glue
 from qlinear.acceleration.decoder import Block, Decoder, attention
@@ -101,6 +106,8 @@ class Replay:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._pasts: list[Tensor] = []  # for each block, [2, batch, heads, slots, head size]
+        self._loans: list[Tensor] = []  # the same memory under other storages, which only views for callers share
+        self._lent: list[StorageWeakRef] = []
         self._steps: dict[tuple[int, int], Step] = {}
         self._tenant: Callable[[], Any] = lambda: None
         self._views: list[tuple[Tensor, ...]] = []
@@ -134,7 +141,7 @@ class Replay:
         return complete and self._pasts[0].shape[1] == batch and self._pasts[0].shape[3] >= span
 
     def _lend_views(self, cache: Any, length: int) -> None:
-        self._tenant, self._views = weakref.ref(cache), [past[:, :, :, :length].unbind() for past in self._pasts]
+        self._tenant, self._views = weakref.ref(cache), [loan.narrow(3, 0, length).unbind() for loan in self._loans]
         for layer, views in zip(cache.layers, self._views, strict=True):
             if not layer.is_initialized:
                 layer.lazy_initialization(*views)
@@ -144,30 +151,39 @@ class Replay:
 
     def _move_in(self, cache: Any, batch: int, span: int) -> None:
         like, length = self._decoder.first_norm.weight, cache.get_seq_length()
-        if self._has_room(batch, span):
-            self._move_out()
+        if self._has_room(batch, span) and self._vacate():
             torch._foreach_zero_(self._pasts)  # a mask would not hide a stale NaN
-        else:  # the last cache keeps the old buffers
+        else:  # whoever has views of the old buffers keeps them
             self._steps, self._pasts = {}, []
             self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
-        self._tenant, self._views = lambda: None, []
+        self._tenant, self._views, self._loans, self._lent = lambda: None, [], [], []
         for block, layer in zip(self._decoder.blocks, cache.layers, strict=True):
             if block.index == len(self._pasts):  # one at a time, so that the cache never exists twice
                 size = block.attention.head_dim
                 self._pasts.append(like.new_zeros(2, batch, block.attention.k_proj.out_features // size, span, size))
                 torch._dynamo.maybe_mark_dynamic(self._pasts[-1], [1, 3])
+            self._loans.append(from_dlpack(to_dlpack(self._pasts[block.index])))
+            self._lent.append(StorageWeakRef(self._loans[-1].untyped_storage()))
             if length:
-                keys, values = self._pasts[block.index][:, :, :, :length]
+                keys, values = self._loans[-1][:, :, :, :length]
                 layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
         if length:  # so that it is known to live here, even if the step fails
             self._lend_views(cache, length)
+
+    def _vacate(self) -> bool:
+        """Takes back the loans. Returns whether no view of them is left anywhere."""
+        self._move_out()
+        self._tenant, self._views, self._loans = lambda: None, [], []
+        return all(storage.expired() for storage in self._lent)
 
     def _move_out(self) -> None:
         """Gives the last cache memory of its own, if it is still in use."""
         cache = self._tenant()
         for layer, past in zip(cache.layers, self._pasts, strict=True) if cache is not None else ():
-            if layer.keys is not None and layer.keys.untyped_storage().data_ptr() == past.data_ptr():
-                layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+            layer.keys, layer.values = (
+                part.clone() if part is not None and part.untyped_storage().data_ptr() == past.data_ptr() else part
+                for part in (layer.keys, layer.values)
+            )
 
 
 @functools.cache
