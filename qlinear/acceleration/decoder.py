@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from qlinear.acceleration import glue, merging
 from qlinear.notices import Notices
@@ -95,7 +94,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
         else:
             keys, values = (part.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1) for part in (keys, values))
     with backends:
-        attended = scaled_dot_product_attention(
+        attended = nn.functional.scaled_dot_product_attention(
             queries,
             keys,
             values,

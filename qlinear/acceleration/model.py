@@ -4,16 +4,26 @@ import contextlib
 import inspect
 import threading
 import warnings
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from torch.utils.hooks import RemovableHandle
+from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from qlinear.acceleration.decoder import Decoder
-from qlinear.acceleration.eligibility import call_obstacle, fingerprint, forward_obstacle, model_obstacle
+from qlinear.acceleration.eligibility import (
+    architecture_obstacle,
+    call_obstacle,
+    fingerprint,
+    forward_obstacle,
+    modules_obstacle,
+)
+from qlinear.acceleration.patches import Patches
 from qlinear.acceleration.replay import Replay, is_worth_a_graph
 from qlinear.notices import Notices
 
@@ -21,6 +31,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers' newer and older one
 OWN_KEYWORDS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", *CACHE_KEYWORDS)
+LEFT_ALONE = "accelerate leaves this model as it is, since "
 
 
 def accelerate(model: Model) -> Model:
@@ -32,47 +43,78 @@ def accelerate(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a transformers model, not {type(model).__name__}")
-    if not isinstance(vars(model).get("forward"), FastForward):
-        forward = FastForward(model)
-        if forward.refresh():
-            model.forward, model._apply = forward, forward.convert  # type: ignore[method-assign]
-            if forward.model.device.type == "cpu":
-                forward.notify("accelerate gains nothing on a CPU; it takes effect once the model is on a GPU")
+    if isinstance(vars(model).get("forward"), FastForward):
+        return model
+    forward = FastForward(model)
+    if cause := architecture_obstacle(model) or forward_obstacle(model):
+        forward.notify(LEFT_ALONE + cause)
+    elif forward.refresh():
+        vars(model).update(forward=forward, _apply=forward.convert, _validate_model_kwargs=forward.start_generating)
+        if forward.model.device.type == "cpu":
+            forward.notify("accelerate gains nothing on a CPU; it takes effect once the model is on a GPU")
     return model
 
 
 class FastForward:
+    """The model holds this, so this holds the model weakly: a cycle would leave the weights to the collector."""
+
     _paths: tuple[Decoder, Replay] | None
+    _patches: Patches | None
     _fingerprint: Hashable
+    _last_cache: Callable[[], Any] | None
 
     def __init__(self, model: Any) -> None:
-        self.model, self.__wrapped__ = model, model.forward  # under this name, it also lends its signature
+        self._model = weakref.ref(model)
         self._cache_keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._notified: set[str] = set()
         self._lock = threading.Lock()
         self._forget()
 
+    @property
+    def model(self) -> Any:
+        if (model := self._model()) is None:
+            raise ReferenceError(
+                "the accelerated model has been deleted. Keep the model itself, not only its forward or a shallow copy"
+            )
+        return model
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The plain forward. Under this name, it also lends its signature."""
+        return MethodType(type(self.model).forward, self.model)
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        model = self.model
         if not torch.compiler.is_compiling():
             with self._lock:
-                if (output := self._try_fast(arguments, keywords)) is not None:
+                if (output := self._try_fast(model, arguments, keywords)) is not None:
                     return output
-        return self.__wrapped__(*arguments, **keywords)
+        return type(model).forward(model, *arguments, **keywords)
 
-    def refresh(self) -> bool:
-        """Starts afresh if the model has changed. Returns whether the fast paths can serve it."""
-        if self._fingerprint is None or fingerprint(self.model) != self._fingerprint:
+    def refresh(self, is_step: bool = False) -> bool:
+        """Starts afresh if the model has changed. Returns whether the fast paths can serve it.
+
+        Looking over every module takes as long as a decode step, so a step does that only if a hook was added anywhere.
+        """
+        model, hooks = self.model, RemovableHandle.next_id
+        if (
+            self._patches is None
+            or self._patches.have_changed()
+            or (not (is_step and hooks == self._hooks) and fingerprint(model) != self._fingerprint)
+        ):
             self._forget()
-            if cause := model_obstacle(self.model) or forward_obstacle(self.model, self.__wrapped__):
-                self.notify(f"accelerate leaves this model as it is, since {cause}")
+            patches = Patches(model)
+            if cause := modules_obstacle(model) or patches.obstacle:
+                self.notify(LEFT_ALONE + cause)
             else:
                 notices = Notices()
                 with torch.inference_mode(False), torch.no_grad():
-                    decoder = Decoder(self.model, notices)
+                    decoder = Decoder(model, notices)
                 self._paths = decoder, Replay(decoder)
                 for line in notices.lines():
                     self.notify(line)
-            self._fingerprint = fingerprint(self.model)
+            self._patches, self._fingerprint = patches, fingerprint(model)
+        self._hooks: int = hooks
         return self._paths is not None
 
     def notify(self, message: str) -> None:
@@ -85,21 +127,28 @@ class FastForward:
         self._forget()
         return type(self.model)._apply(self.model, *arguments, **keywords)
 
-    def _forget(self) -> None:
-        self._paths = self._fingerprint = None
+    def start_generating(self, *arguments: Any, **keywords: Any) -> Any:
+        """Stands in for a check that `generate` makes once, since its first call may look like any other step."""
+        self._last_cache = None
+        return type(self.model)._validate_model_kwargs(self.model, *arguments, **keywords)
 
-    def _try_fast(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _forget(self) -> None:
+        self._paths = self._patches = self._fingerprint = self._last_cache = None
+
+    def _try_fast(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         tokens, embeddings = arguments[0] if arguments else keywords.get("input_ids"), keywords.get("inputs_embeds")
         inputs: Any = embeddings if tokens is None else tokens
         if (tokens is None) == (embeddings is None) or inputs.ndim != 2 + (tokens is None) or inputs.numel() == 0:
             return None  # for transformers to refuse
-        cache = next((keywords[name] for name in CACHE_KEYWORDS if keywords.get(name) is not None), None)
-        # Looking over the whole model takes as long as a step, so it is done only when a sequence starts.
-        continues = self._paths is not None and cache is not None and self._paths[1].holds(cache)
-        if not (continues or self.refresh()) or self._paths is None:
+        cache: Any = next((keywords[name] for name in CACHE_KEYWORDS if keywords.get(name) is not None), None)
+        continues = cache is not None and self._last_cache is not None and self._last_cache() is cache
+        self.refresh(is_step=continues and inputs.shape[1] == 1)
+        if cache is None and self._paths is not None:
+            cache = DynamicCache(config=model.config)
+        self._last_cache = weakref.ref(cache) if isinstance(cache, Cache) else None
+        if self._paths is None:
             return None
 
-        cache = DynamicCache(config=self.model.config) if cache is None else cache
         mask, positions, keep = (
             keywords.get("attention_mask"),
             keywords.get("position_ids"),
@@ -108,7 +157,7 @@ class FastForward:
         others = {name: value for name, value in keywords.items() if name not in OWN_KEYWORDS}
         if len(arguments) > 1 or not isinstance(keep, int):
             others["positional arguments" if len(arguments) > 1 else "logits_to_keep to a tensor"] = True
-        if cause := call_obstacle(self.model, inputs, mask, cache, others):
+        if cause := call_obstacle(model, inputs, mask, positions, cache, others):
             self.notify(f"accelerate leaves a call to the plain model, since {cause}")
             return None
 
@@ -124,10 +173,11 @@ class FastForward:
         return CausalLMOutputWithPast(logits=logits, **{self._cache_keyword: cache})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_paths": None, "_fingerprint": None, "_lock": None}
+        return {"_model": self.model, "_cache_keyword": self._cache_keyword, "_notified": self._notified}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _model=weakref.ref(state["_model"]), _lock=threading.Lock())
+        self._forget()
 
 
 def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
