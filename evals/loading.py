@@ -16,9 +16,10 @@ import transformers
 from torch import Tensor
 
 import qlinear
+from qlinear.formats.folders import staged, weight_files
 from qlinear.formats.packed import PackedLayer, packed_settings
 from qlinear.formats.registry import stored_tensors, write_in
-from qlinear.formats.shards import new_folder, write_shards
+from qlinear.formats.shards import write_shards
 from qlinear.formats.stored import Writer
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -57,7 +58,7 @@ def write_case(target: Path, config: Any, shapes: dict[str, torch.Size], scheme:
             yield from ((name.removesuffix(".weight") + suffix, one.clone()) for suffix, one in made[shape].items())
 
     def write(writer: Writer | None) -> None:
-        with new_folder(target) as folder:
+        with staged(target, lambda _: weight_files(target)) as folder:
             write_shards(folder, tensors(writer))
             settings = writer.settings(["lm_head"], {}) if writer else packed_settings() if scheme else None
             (folder / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": settings}))

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from qlinear.api import quantize_model
 from qlinear.integrations import registration
 from qlinear.layer import QuantLinear
 from qlinear.matmul import scaled_mm
-from qlinear.quantize.model import quantize_model
 
 if TYPE_CHECKING:
     from qlinear.acceleration.model import accelerate as accelerate
@@ -34,4 +34,8 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_WITH_TRANSFORMERS]
+    """help() fetches every name that is listed here."""
+    try:
+        return [*globals(), *filter(__getattr__, _WITH_TRANSFORMERS)]
+    except ImportError:
+        return list(globals())

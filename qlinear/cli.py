@@ -24,6 +24,7 @@ EXTRAS = {
     "datasets": "eval",
     "lm_eval": "eval",
     "matplotlib": "chart",
+    "pyarrow": "transformers",
     "transformers": "transformers",
 }  # module: its extra
 

@@ -264,3 +264,7 @@ class QuantLinear(nn.Module):
             return
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._prepare()
+
+
+def has_quantized_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, QuantLinear) for module in model.modules())

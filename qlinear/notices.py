@@ -2,7 +2,7 @@
 
 import warnings
 
-NAMES_SHOWN = 3
+NAMES_SHOWN, FILES_SHOWN = 3, 50
 
 
 class Notices(dict[str, list[str]]):
@@ -19,9 +19,13 @@ class Notices(dict[str, list[str]]):
             warnings.warn(f"qlinear: {line}", stacklevel=2)
 
 
-def some_of(names: list[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return f": {', '.join(names[:NAMES_SHOWN])}{more}" if names else ""
+def some_of(names: list[str], shown: int = NAMES_SHOWN) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return f": {', '.join(names[:shown])}{more}" if names else ""
+
+
+def left_behind(files: list[str]) -> str:
+    return f"Not copied, as the model does not need them{some_of(files, FILES_SHOWN)}"
 
 
 def table(rows: list[list[str]]) -> list[str]:

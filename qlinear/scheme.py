@@ -103,6 +103,10 @@ def load_scheme(scheme: str | Scheme, **overrides: Any) -> Scheme:
         scheme = presets()[scheme]
     elif not isinstance(scheme, Scheme):
         raise TypeError(f"scheme must be a preset's name, such as 'w4a16', not {type(scheme).__name__}")
-    if unknown := [key for key in overrides if key not in OPTIONS]:
+    return dataclasses.replace(scheme, **given_options(overrides))
+
+
+def given_options(options: dict[str, Any]) -> dict[str, Any]:
+    if unknown := [key for key in options if key not in OPTIONS]:
         raise TypeError(f"unknown option {unknown[0]!r}; a scheme's options are {', '.join(OPTIONS)}")
-    return dataclasses.replace(scheme, **{key: value for key, value in overrides.items() if value is not None})
+    return {key: value for key, value in options.items() if value is not None}

@@ -1,6 +1,6 @@
 import json
+import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -81,16 +81,6 @@ def test_inspect_shows_every_layer_and_every_problem(checkpoint, device, capsys)
     assert "model.norm.weight is missing" in problems and f"{FIRST}.scales is invalid: NaN" in problems
 
 
-def test_pack_follows_links_to_the_blobs_of_its_own_repository_only(checkpoint, tmp_path):
-    snapshot = shutil.copytree(checkpoint.path, tmp_path / "own" / "snapshots" / "revision")
-    for repository in ("own", "other"):
-        (tmp_path / repository / "blobs").mkdir(parents=True)
-        (tmp_path / repository / "blobs" / "hash").write_text(repository)
-        (snapshot / f"{repository}.txt").symlink_to(tmp_path / repository / "blobs" / "hash")
-    main(["pack", str(snapshot), str(tmp_path / "packed"), "--device", "cpu"])
-    assert [path.read_text() for path in (tmp_path / "packed").glob("*.txt")] == ["own"]
-
-
 def test_pack_converts_there_and_back_with_the_other_files(checkpoint, tmp_path, device, capsys):
     (checkpoint.path / "chat_template.jinja").write_text("template")
     (tmp_path / "private").write_text("private")
@@ -98,7 +88,7 @@ def test_pack_converts_there_and_back_with_the_other_files(checkpoint, tmp_path,
     main(["pack", str(checkpoint.path), str(tmp_path / "packed"), "--device", device])
     main(["pack", str(tmp_path / "packed"), str(tmp_path / "back"), "--to", "gptq", "--device", device])
 
-    assert "not followed, so copy these yourself: README.md" in capsys.readouterr().err
+    assert "does not need them: README.md" in capsys.readouterr().out
     names = {"chat_template.jinja", "config.json", "generation_config.json", "model.safetensors"}
     assert {path.name for path in (tmp_path / "back").iterdir()} == names
     torch.testing.assert_close(Folder(tmp_path / "back").tensors, checkpoint.tensors, rtol=0, atol=0)
@@ -129,6 +119,10 @@ def test_generate_prints_what_the_model_writes(tmp_path, device, capsys):
     )
     tokens = model.generate(torch.tensor([[5, 9]], device=device), max_new_tokens=4)[0, 2:]
     assert capsys.readouterr().out.split() == [f"t{token}" for token in tokens.tolist()]
+
+
+def test_a_prompt_in_another_encoding_is_refused(tmp_path):
+    assert "not UTF-8" in failure("generate", tmp_path, "--prompt", os.fsdecode("café".encode("latin-1")))
 
 
 def test_the_package_runs_as_a_module():

@@ -24,6 +24,7 @@ import torch, qlinear
 assert qlinear.__file__.startswith(os.getcwd()) and not torch.cuda.is_available()
 model = torch.nn.Sequential(torch.nn.Linear(200, 72))
 qlinear.quantize_model(model)
+help(qlinear)
 print(list(model(torch.ones(3, 200)).shape))
 try:
     qlinear.from_pretrained
@@ -32,7 +33,7 @@ except ImportError as error:
 """
     bare = os.environ | {"PATH": "", "CUDA_HOME": "", "CUDA_VISIBLE_DEVICES": ""}
     shown = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path, env=bare)
-    assert "[3, 72]" in shown and "[transformers] extra" in shown
+    assert "[3, 72]" in shown and "scaled_mm(" in shown and "[transformers] extra" in shown
 
 
 @pytest.mark.skipif(not ops.LIBRARY.exists() or not shutil.which("nm"), reason="needs the built kernels, and nm")

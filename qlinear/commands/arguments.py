@@ -1,10 +1,13 @@
 """Arguments that several commands take."""
 
 import argparse
+from typing import Any
 
 import torch
 
 from qlinear.scheme import presets
+
+LAYER_CHOICE = ("scheme", "group_size", "skip", "include")
 
 
 def positive(text: str) -> int:
@@ -23,18 +26,33 @@ def add_scheme(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--scheme", choices=presets(), metavar="SCHEME", help=f"{purpose}: {', '.join(presets())}")
 
 
-def add_scheme_and_group_size(parser: argparse.ArgumentParser) -> None:
-    add_scheme(parser, "quantize a float model to this preset, or give a quantized one its activations")
-    parser.add_argument("--group-size", type=int, help="default: the preset's")
+def add_layer_choice(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """--scheme and --config both end up in `scheme`."""
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--scheme", choices=presets(), metavar="SCHEME", help=f"{purpose}: {', '.join(presets())}")
+    group.add_argument(
+        "--config", dest="scheme", metavar="PRESET_OR_FILE", help="or a TOML or JSON file that gives schemes to layers"
+    )
+    parser.add_argument("--group-size", type=int, help="default: the scheme's; -1 is per channel")
+    for flag, meaning in (("--skip", "modules to leave float"), ("--include", "more to quantize, such as lm_head")):
+        parser.add_argument(flag, nargs="+", action="extend", metavar="PATTERN", help=meaning)
 
 
-def check_group_size(args: argparse.Namespace) -> None:
-    if args.group_size is not None and args.scheme is None:
-        raise ValueError("--group-size needs --scheme")
+def layer_choice(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords that were given."""
+    given = {key: value for key in LAYER_CHOICE if (value := getattr(args, key)) is not None}
+    if given and "scheme" not in given:
+        raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs --scheme or --config")
+    return given
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add_layer_choice(parser, "quantize a float model to this preset, or give a quantized one its activations")
+    parser.add_argument("--model-class", help="such as AutoModelForCausalLM; default: the one that the config names")
 
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier OUT, once the new one is whole")
+    parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint in OUT, and no other file")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

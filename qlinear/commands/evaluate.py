@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"exit with {TOO_FAR} if any metric is worse by more than this share of the baseline's, such as 0.02",
     )
     parser.add_argument("--max-kl", type=_limit, metavar="NATS", help=f"exit with {TOO_FAR} if KL is above this")
-    arguments.add_scheme_and_group_size(parser)
+    arguments.add_loading(parser)
     arguments.add_device(parser)
 
 
@@ -38,14 +38,14 @@ def run(args: argparse.Namespace) -> None:
 
     if args.baseline is None and (args.max_drop is not None or args.max_kl is not None):
         raise ValueError("--max-drop and --max-kl need --baseline")
-    arguments.check_group_size(args)
+    own = arguments.layer_choice(args)
+    own |= {key: value for key in ("revision", "model_class") if (value := getattr(args, key)) is not None}
     if args.baseline is not None:  # so that a bad one does not wait for the first run to end
         original = open_checkpoint(args.baseline)
         if not any(key in flag for flag in args.passed_on for key in ("use_safetensors", "variant")):
             safetensors_of(original)
     flags = ["--tasks", *args.tasks, "--device", str(arguments.chosen_device(args)), *args.passed_on]
     flags += ["--trust_remote_code"] * args.trust_remote_code
-    own = {key: value for key in ("scheme", "group_size", "revision") if (value := getattr(args, key)) is not None}
     quantized = run_harness(args.checkpoint, flags, args.data_dir, own, with_logits=args.baseline is not None)
     if args.baseline is None:
         return

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="for sampling")
     parser.add_argument("--eager", action="store_true", help="skip accelerate, and the seconds that it compiles for")
     parser.add_argument("--tokenizer", help="a folder or a hub name; default: the model's own")
-    arguments.add_scheme_and_group_size(parser)
+    arguments.add_loading(parser)
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU; on a GPU, the model's 16-bit type")
     arguments.add_device(parser)
 
@@ -30,12 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from transformers import TextStreamer
 
-    arguments.check_group_size(args)
-    device, text = arguments.chosen_device(args), sys.stdin.read() if args.prompt == "-" else args.prompt
+    device, text = arguments.chosen_device(args), _prompt(args.prompt)
     model = qlinear.from_pretrained(
         args.checkpoint,
-        args.scheme,
-        group_size=args.group_size,
+        **arguments.layer_choice(args),
+        model_class=args.model_class,
         dtype=DTYPES.get(args.dtype, torch.float32 if device.type == "cpu" else "auto"),
         device_map=device,
         revision=args.revision,
@@ -66,6 +65,15 @@ def run(args: argparse.Namespace) -> None:
     print(f"{count} tokens, {count / (time.perf_counter() - started):.1f} per second", file=sys.stderr)
 
 
+def _prompt(argument: str) -> str:
+    try:
+        text = sys.stdin.read() if argument == "-" else argument
+        text.encode()  # Python hands over bytes that it cannot decode as halves of characters
+    except UnicodeError:
+        raise ValueError("the prompt is not UTF-8. Convert it, for example with `iconv -f latin1 -t utf-8`") from None
+    return text.removeprefix("\ufeff")
+
+
 def encode_prompt(tokenizer: Any, text: str, raw: bool = False) -> Any:
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": text}]
@@ -77,12 +85,12 @@ def encode_prompt(tokenizer: Any, text: str, raw: bool = False) -> Any:
 
 
 def _tokenizer(args: argparse.Namespace, model: Any) -> Any:
-    from qlinear.integrations.blueprint import load_tokenizer
+    from qlinear.integrations.tokenizing import load_tokenizer
 
     if args.tokenizer:
         return load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code)
     try:
-        return load_tokenizer(args.checkpoint, model.config, args.revision, args.trust_remote_code)
+        return load_tokenizer(args.checkpoint, model.config, args.trust_remote_code, revision=args.revision)
     except ValueError as error:
         raise ValueError(f"{error}. Name one with --tokenizer") from error
 

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from qlinear.integrations.checkpoint import has_adapter
     from qlinear.integrations.survey import survey
 
     checkpoint, model, match = survey(args.checkpoint, args.revision, args.trust_remote_code)
@@ -60,8 +61,11 @@ def run(args: argparse.Namespace) -> None:
             source.load(device, match.notices)
     for stored in match.floats.values():
         with match.collecting():
-            if match.files.read(stored).isnan().any():
-                raise match.files.error(stored, "holds NaN")
+            match.read_finite(stored)
+    for stored in (*match.unused, *match.kv_scales):
+        match.notices.add("these tensors are not run here", stored)
+    if has_adapter(checkpoint):
+        match.notices.add("an adapter lies beside the weights, and is loaded with them", checkpoint.name)
     if rows:
         print(f"\nQuantized: {len(rows)} layers, {_mebibytes(quantized_bytes)}. Kernels are those of {gpu_name}.")
         _print_table([["layer", "N x K", "scheme", "activations", "size", *(f"M={m}" for m in args.batches)], *rows])

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from qlinear.commands import arguments
+from qlinear.notices import left_behind
 from qlinear.scheme import load_scheme
 
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     from qlinear.integrations.survey import survey
 
     source = survey(args.checkpoint, args.revision, args.trust_remote_code)
-    size = convert(
+    size, left = convert(
         source,
         args.out,
         args.to,
@@ -32,3 +33,7 @@ def run(args: argparse.Namespace) -> None:
         args.overwrite,
     )
     print(f"Wrote {len(source.match.layers)} quantized layers to {args.out} as {args.to}: {size / 2**20:.1f} MiB")
+    if left:
+        print(left_behind(left))
+    if args.to == "packed":
+        print("Load it with qlinear.from_pretrained. Plain transformers refuses it.")

@@ -7,7 +7,7 @@ from lm_eval.models.huggingface import HFLM
 
 import qlinear
 from qlinear.integrations.blueprint import model_config
-from qlinear.integrations.checkpoint import open_checkpoint
+from qlinear.integrations.checkpoint import HUB_KEYWORDS, open_checkpoint
 
 PLACEMENT = ("parallelize", "gpus", "max_memory_per_gpu", "max_cpu_memory", "offload_folder")
 UNSUPPORTED = ("autogptq", "delta", "gguf_file", "gptqmodel", "peft", "quantization_config", "tp_plan")
@@ -17,13 +17,13 @@ class QlinearLM(HFLM):  # type: ignore[misc]
     """Takes `hf`'s arguments, `scheme` with its options, and `accelerate`."""
 
     def __init__(self, *arguments: Any, device: str | None = None, **keywords: Any) -> None:
+        self._hub = {key: keywords[key] for key in HUB_KEYWORDS if keywords.get(key) is not None}
+        self._hub |= {"revision": str(self._hub["revision"])} if "revision" in self._hub else {}  # parsed as a number
         super().__init__(*arguments, device=device or ("cuda" if torch.cuda.is_available() else "cpu"), **keywords)
 
-    def _get_config(
-        self, pretrained: str, *, revision: str = "main", trust_remote_code: bool = False, subfolder: str = "", **_: Any
-    ) -> None:
-        checkpoint = open_checkpoint(pretrained, revision=revision, subfolder=subfolder)
-        self._config = model_config(checkpoint, trust_remote_code, revision=revision, subfolder=subfolder)[0]
+    def _get_config(self, pretrained: str, *, trust_remote_code: bool = False, **_: Any) -> None:
+        self.checkpoint = open_checkpoint(pretrained, **self._hub)
+        self._config = model_config(self.checkpoint, trust_remote_code)[0]
 
     def _create_model(self, pretrained: str, **keywords: Any) -> None:
         if refused := [key for key in UNSUPPORTED if keywords.pop(key, None)]:

@@ -1,6 +1,7 @@
 """Runs lm-eval's own command line on a checkpoint, and keeps what a comparison needs."""
 
 import gc
+import hashlib
 import itertools
 import sys
 import warnings
@@ -17,10 +18,20 @@ from torch import Tensor
 from qlinear.evaluate.divergence import logits_of
 from qlinear.evaluate.local_tasks import local_task
 from qlinear.evaluate.model import QlinearLM
+from qlinear.integrations.companions import needed_files
 from qlinear.scheme import OPTIONS
 
 KL_TOKENS, KL_LENGTH = 8192, 512
-OWN_ARGUMENTS = ("scheme", "skip", "revision", "subfolder", *OPTIONS)  # of a quantized model, not of its baseline
+OWN_ARGUMENTS = (
+    "scheme",
+    "skip",
+    "include",
+    "model_class",
+    "revision",
+    "subfolder",
+    *OPTIONS,
+)  # of a quantized model, not of its baseline
+MODEL_FILES = ("*config.json", "*.safetensors", "*.bin", "*.py")
 
 
 class Run(NamedTuple):
@@ -47,8 +58,6 @@ def run_harness(
         for key in OWN_ARGUMENTS if is_baseline else ():
             model_args.pop(key, None)
         model_args |= {"pretrained": name} | (arguments or {})
-        if is_baseline and keywords["use_cache"]:  # whose entries do not say which model they came from
-            keywords["use_cache"] += "-baseline"
         if data_dir is not None:
             keywords["tasks"] = [local_task(task, data_dir) for task in keywords["tasks"]]
         settings = {key: keywords[key] for key in ("batch_size", "max_batch_size", "device")}
@@ -61,6 +70,8 @@ def run_harness(
                 if not any(key in str(error) for key in model_args.keys() - {"pretrained"}):
                     raise
                 raise ValueError(f"in --model_args: {error}") from error
+        if keywords["use_cache"]:  # whose entries do not say which model they came from
+            keywords["use_cache"] += f"-{_fingerprint(model, model_args)}"
         results = evaluate(**keywords | {"model": model, "log_samples": keywords["log_samples"] or with_logits})
         if results is not None:  # as on all but the first of several processes
             texts = list(_request_tokens(results["samples"], model)) if with_logits else []
@@ -75,6 +86,15 @@ def run_harness(
     gc.collect()
     torch.cuda.empty_cache()
     return runs[0] if runs else Run({"results": {}}, [], [])
+
+
+def _fingerprint(model: QlinearLM, arguments: dict[str, Any]) -> str:
+    """Changes with the checkpoint's files, even under the same name, and with the way that it is run."""
+    folder = Path(str(model.checkpoint.fetch("config.json"))).parent
+    files = [path for pattern in MODEL_FILES for path in folder.glob(pattern)] + needed_files(folder)
+    files += [path for key in ("scheme", "tokenizer") if (path := Path(str(arguments.get(key))).expanduser()).exists()]
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in sorted(set(files))]
+    return hashlib.sha256(repr((stamps, sorted(arguments.items()), model.device.type)).encode()).hexdigest()[:16]
 
 
 def _request_tokens(samples: dict[str, list[dict[str, Any]]], model: Any) -> Iterator[list[int]]:

@@ -27,7 +27,7 @@ class CompressedTensorsWriter(Writer):
 
     def __init__(self) -> None:
         super().__init__()
-        self._targets: dict[str, list[str]] = defaultdict(list)  # by the group's JSON
+        self._groups: dict[str, dict[str, Any]] = {}  # by layer
 
     def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
         if layer.weight.g_idx is not None:
@@ -54,20 +54,26 @@ class CompressedTensorsWriter(Writer):
             if static.zero:
                 tensors["input_zero_point"] = torch.tensor([static.zero], dtype=torch.int8)
 
-        group = {
+        self._groups[name] = {
             "format": PACKED if packed else "float-quantized" if layer.kind == "e4m3" else "int-quantized",
             "weights": _arguments(layer.kind, symmetric=zeros is None, dynamic=False) | granularity,
             "input_activations": layer.activations and _input_arguments(layer.activations),
             "output_activations": None,
         }
-        self._targets[json.dumps(group)].append(name)
         return tensors
 
-    def settings(self, float_layers: list[str], aliases: Mapping[str, str]) -> dict[str, Any]:
-        def both(names: list[str]) -> list[str]:  # vLLM looks for one spelling, and transformers for the other
-            return list(dict.fromkeys(spelling for name in names for spelling in (name, aliases.get(name, name))))
+    def group_of(self, name: str) -> dict[str, Any]:
+        return self._groups[name]
 
-        groups = [json.loads(text) | {"targets": both(names)} for text, names in self._targets.items()]
+    def settings(self, float_layers: list[str], aliases: Mapping[str, list[str]]) -> dict[str, Any]:
+        def spelled(names: list[str]) -> list[str]:  # vLLM looks for one spelling, and transformers for another
+            return list(dict.fromkeys(spelling for name in names for spelling in (name, *aliases.get(name, ()))))
+
+        targets = defaultdict(list)
+        # transformers takes the first group for the experts'.
+        for name in sorted(self._groups, key=lambda name: not (".experts." in name and name in aliases)):
+            targets[json.dumps(self._groups[name])].append(name)
+        groups = [json.loads(text) | {"targets": spelled(names)} for text, names in targets.items()]
         if len(groups) == 1:
             heads = filter(is_head, groups[0]["targets"])  # which are not of the class Linear in vLLM
             groups[0]["targets"] = ["Linear", *heads]
@@ -77,7 +83,7 @@ class CompressedTensorsWriter(Writer):
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": both(float_layers),
+            "ignore": spelled(float_layers),
         }
 
     def _in_whole_groups(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:

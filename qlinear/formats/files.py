@@ -23,6 +23,7 @@ DTYPES: dict[str, torch.dtype] = {
     **dict(zip(FLOATS, (torch.bfloat16, torch.float16, torch.float32, torch.float64), strict=True)),
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{"U8": torch.uint8, "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn},
+    **{"F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
 }
 
 Fetch = Callable[[str], Path | None]  # from a file's name to its path, downloading it if need be
@@ -77,16 +78,25 @@ class TensorFiles:
 def open_weights(fetch: Fetch, names: Iterable[str]) -> TensorFiles | None:
     """The first of these files that exists, either whole or as an index of shards."""
     for name in filter(is_plain_name, names):
-        if path := fetch(name):
-            if path.with_name(name + INDEX_SUFFIX).exists() and any(path.parent.glob(f"{path.stem}-*-of-*")):
-                warnings.warn(
-                    f"qlinear: {path} is loaded, and the shards beside it are not. If it is older, remove it",
-                    stacklevel=1,
-                )
+        if (path := fetch(name)) and not _is_superseded(path):
             return TensorFiles([path], path)
         if path := fetch(name + INDEX_SUFFIX):
             return _open_shards(fetch, path)
     return None
+
+
+def _is_superseded(path: Path) -> bool:
+    """Saving one file, transformers removes older shards. Saving shards, it leaves an older file."""
+    index = path.with_name(path.name + INDEX_SUFFIX)
+    if path.is_symlink() or not index.exists() or not any(path.parent.glob(f"{path.stem}-*-of-*")):
+        return False
+    if path.stat().st_mtime > index.stat().st_mtime:
+        raise CheckpointError(f"{path}: there are shards beside it too. Remove it or them, whichever is out of date")
+    warnings.warn(
+        f"qlinear: the shards beside {path} are newer, and are loaded. Remove it, or transformers will load it instead",
+        stacklevel=1,
+    )
+    return True
 
 
 def is_plain_name(name: object) -> bool:

@@ -228,7 +228,7 @@ class GptqWriter(Writer):
             "g_idx": g_idx.int(),
         }
 
-    def settings(self, float_layers: list[str], aliases: Mapping[str, str]) -> dict[str, Any]:
+    def settings(self, float_layers: list[str], aliases: Mapping[str, list[str]]) -> dict[str, Any]:
         ((usual, _),) = Counter(self._groupings.values()).most_common(1)
         rules: dict[str, Any] = {f"-:{_only(name)}": {} for name in float_layers}
         rules |= {f"+:{_only(name)}": own._asdict() for name, own in self._groupings.items() if own != usual}

@@ -1,15 +1,7 @@
-"""Writes a checkpoint folder a tensor at a time, so that it appears whole or not at all."""
+"""Writes safetensors shards a tensor at a time."""
 
 import json
-import os
-import re
-import secrets
-import shutil
-import signal
-import sys
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,53 +13,6 @@ from qlinear.formats.files import DTYPES, INDEX_SUFFIX, WEIGHTS
 SHARD_BYTES = 5 << 30
 COPY_BYTES = 1 << 22
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-def check_target(target: Path, overwrite: bool = False, source: Path | None = None) -> None:
-    if not target.exists():
-        return
-    if not target.is_dir() or any(target.iterdir()):
-        _check_replaceable(target, overwrite, source)
-    # The new folder takes the old one's place by renaming, and that is the very last step.
-    if os.path.ismount(target.resolve()):
-        raise FileExistsError(f"{target} is a mount point, which cannot be replaced; name a new folder inside it")
-    if Path.cwd().is_relative_to(target.resolve()):
-        raise FileExistsError(f"{target} is or holds the current folder, which would vanish; run this from outside it")
-
-
-def _check_replaceable(target: Path, overwrite: bool, source: Path | None) -> None:
-    if source is not None and source.resolve().is_relative_to(target.resolve()):
-        raise FileExistsError(f"{target} is or holds the input; choose another folder")
-    if not overwrite:
-        raise FileExistsError(f"{target} exists and is not an empty folder; choose another, or pass --overwrite")
-    config = target / "config.json"
-    if not config.is_file() or not re.search(rb'"quantization_config"\s*:\s*\{\s*"', config.read_bytes()):
-        raise FileExistsError(f"{target} is not a quantized checkpoint, so it is not overwritten")
-
-
-@contextmanager
-def new_folder(target: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yields a folder beside `target`, and renames it once the block has ended well."""
-    target = target.resolve()
-    check_target(target, overwrite)
-    staging, old = (target.with_name(f".{target.name}.{secrets.token_hex(4)}.{kind}") for kind in ("partial", "old"))
-    staging.mkdir(parents=True)
-    try:
-        with _terminating_gracefully():
-            yield staging
-            check_target(target, overwrite)
-            if target.exists():
-                target.rename(old)
-            staging.rename(target)
-    except OSError as error:
-        if error.errno is not None and error.filename is None:  # such as a full disk
-            raise OSError(error.errno, error.strerror, str(target)) from None
-        raise
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for leftover in (staging, old):
-            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int = SHARD_BYTES) -> int:
@@ -123,20 +68,4 @@ class _Shard:
                 self.spool.seek(offset)
                 for done in range(0, size, COPY_BYTES):
                     file.write(self.spool.read(min(COPY_BYTES, size - done)))
-            file.flush()
-            os.fsync(file.fileno())
         Path(self.spool.name).unlink()
-
-
-@contextmanager
-def _terminating_gracefully() -> Iterator[None]:
-    """Lets `kill` or a closed terminal clean up as Ctrl-C does, unless the program has a handler of its own."""
-    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    ours = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-    for number in ours:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in ours:
-            signal.signal(number, signal.SIG_DFL)

@@ -143,8 +143,8 @@ class Writer(ABC):
         """By suffix. Raises UnfitError."""
 
     @abstractmethod
-    def settings(self, float_layers: list[str], aliases: Mapping[str, str]) -> dict[str, Any]:
-        """The quantization config of the layers written so far. `aliases` has what transformers renames them to."""
+    def settings(self, float_layers: list[str], aliases: Mapping[str, list[str]]) -> dict[str, Any]:
+        """The quantization config of the layers written so far. `aliases` has their names in other classes."""
 
 
 def integer_zeros(layer: PlainLayer, weight: QuantizedWeight) -> Tensor | None:

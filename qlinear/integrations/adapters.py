@@ -5,8 +5,9 @@ only while PEFT is asking, since other code takes an nn.Linear for a float layer
 """
 
 import functools
+import inspect
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +45,23 @@ def teach(tuner: Any) -> None:
         return result
 
     tuner.inject_adapter = inject_adapter
+
+
+def load_whole_adapter(load: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """PEFT and transformers only log the tensors that fit no layer, and the adapter then does nothing there."""
+    result = load(model, *arguments, **keywords)
+    if homeless := sorted(getattr(result, "unexpected_keys", ())):
+        if hasattr(model, "unload") and len(model.peft_config) == 1:  # a PeftModel has rebuilt the model within it
+            model.unload()
+        else:
+            call = inspect.signature(load).bind(model, *arguments, **keywords)
+            model.delete_adapter(call.arguments.get("adapter_name") or "default")
+        raise ValueError(
+            f"the adapter was not loaded, since the model has no layer for some of its tensors{some_of(homeless)}. "
+            "If it was trained on another class, load that one, as with qlinear.from_pretrained(..., "
+            "model_class=AutoModelForCausalLM). If on layers that are quantized here, keep those float with skip=[...]"
+        )
+    return result
 
 
 def _layers(model: nn.Module) -> dict[str, QuantLinear]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from qlinear.formats.settings import CheckpointError, Settings, read_json
 from qlinear.integrations.checkpoint import HUB_KEYWORDS, Checkpoint
@@ -28,9 +30,10 @@ def model_config(checkpoint: Checkpoint, trust_remote_code: bool, **keywords: An
     """The config with `keywords` applied, and those that are not its own."""
     settings = checkpoint.config
     _check_limits(settings)
+    keywords = {key: value for key, value in keywords.items() if key not in HUB_KEYWORDS}
     if trust_remote_code and "auto_map" in settings:
         config, rest = transformers.AutoConfig.from_pretrained(
-            checkpoint.name, trust_remote_code=True, return_unused_kwargs=True, **keywords
+            checkpoint.name, trust_remote_code=True, return_unused_kwargs=True, **checkpoint.hub, **keywords
         )
         remove_quantization_config(config)
         return config, {key: value for key, value in rest.items() if key in keywords}
@@ -39,7 +42,6 @@ def model_config(checkpoint: Checkpoint, trust_remote_code: bool, **keywords: An
         remedy = "its code comes with it, so pass trust_remote_code=True if you trust that"
         raise settings.refusal("model_type", remedy if "auto_map" in settings else "this transformers does not know it")
     kind = "ministral" if kind == "mistral" and "layer_types" in settings else kind  # as AutoConfig decides
-    keywords = {key: value for key, value in keywords.items() if key not in HUB_KEYWORDS}
     text, refused = json.dumps(settings.values | {"model_type": kind}), set[str]()
 
     def decode(values: dict[str, Any]) -> Any:
@@ -55,7 +57,7 @@ def model_config(checkpoint: Checkpoint, trust_remote_code: bool, **keywords: An
             # Null often has a meaning of its own, so it counts as absent only in a field that refuses it.
             field = re.search(r"field '(\w+)'", str(error))
             if field is None or field[1] in refused:
-                raise CheckpointError(f"{settings.place}{_briefly(error)}") from error
+                raise CheckpointError(f"{settings.place}{briefly(error)}") from error
             refused.add(field[1])
 
 
@@ -64,23 +66,58 @@ def remove_quantization_config(config: Any) -> None:
         vars(part).pop("quantization_config", None)
 
 
-def empty_model(checkpoint: Checkpoint, config: Any, trust_remote_code: bool = False) -> Any:
-    """On the meta device. Its class is the one that the config names, or else the causal language model."""
+def empty_model(checkpoint: Checkpoint, config: Any, trust_remote_code: bool = False, model_class: Any = None) -> Any:
+    """On the meta device. Without `model_class`, it is of the class that the config names, or else a causal model."""
     place = checkpoint.config.place
-    named: list[Any] = [getattr(transformers, name, None) for name in checkpoint.config.strings("architectures")[:1]]
+    kind = trust_remote_code and _remote_class(checkpoint, config, model_class)
+    kind = kind or model_class or _named_class(checkpoint, config) or transformers.AutoModelForCausalLM
     try:
         with torch.device("meta"), _parameters_limited(checkpoint):
-            if named and getattr(named[0], "config_class", None) is type(config):
-                model = named[0]._from_config(config)
+            if issubclass(kind, transformers.PreTrainedModel):
+                wants_text = kind.config_class is type(config.get_text_config())
+                model = kind._from_config(config.get_text_config() if wants_text else config)
             else:
-                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+                model = kind.from_config(config, trust_remote_code=False)
     except (ImportError, CheckpointError):
         raise
     except Exception as error:
-        raise CheckpointError(f"{place}no model can be built from it: {_briefly(error)}") from error
+        raise CheckpointError(f"{place}no model can be built from it: {briefly(error)}") from error
     if (size := sum(buffer.nbytes for buffer in model.buffers())) > MOST_BUFFER_BYTES:
         raise CheckpointError(f"{place}it asks for {size >> 30} GiB of tables; the limit is {MOST_BUFFER_BYTES >> 30}")
     return model
+
+
+def checked_class(model_class: Any) -> Any:
+    """A model class or an Auto class, from itself or from its name."""
+    kind = getattr(transformers, model_class, None) if isinstance(model_class, str) else model_class
+    if model_class is not None and not (
+        isinstance(kind, type) and (issubclass(kind, transformers.PreTrainedModel) or "AutoModel" in kind.__name__)
+    ):
+        raise ValueError(f"model_class must be a model class, such as AutoModelForCausalLM, not {model_class!r}")
+    return kind
+
+
+def _named_class(checkpoint: Checkpoint, config: Any) -> Any:
+    kinds = (getattr(transformers, name, None) for name in checkpoint.config.strings("architectures")[:1])
+    return next((kind for kind in kinds if getattr(kind, "config_class", None) is type(config)), None)
+
+
+def _remote_class(checkpoint: Checkpoint, config: Any, model_class: Any) -> Any:
+    """From the same revision as the weights, which `from_config` would not know of."""
+    mapping = checkpoint.config.section("auto_map")
+    references = {auto: mapping.get(auto, str) for auto in mapping.values if auto.startswith("AutoModel")}
+    if model_class is None:
+        endings = tuple(f".{name}" for name in checkpoint.config.strings("architectures")[:1])
+        named = [auto for auto, reference in references.items() if reference.endswith(endings)]
+        autos = [] if not named and _named_class(checkpoint, config) else ["AutoModelForCausalLM", "AutoModel"]
+        autos = sorted(named, key=len, reverse=True) + autos
+    else:
+        autos = [model_class.__name__]
+    if (auto := next((auto for auto in autos if auto in references), None)) is None:
+        return None
+    kind = get_class_from_dynamic_module(references[auto], checkpoint.name, **checkpoint.hub)
+    kind.register_for_auto_class(auto)
+    return add_generation_mixin_to_remote_model(kind)
 
 
 def generation_config(checkpoint: Checkpoint, config: Any) -> Any:
@@ -94,18 +131,7 @@ def generation_config(checkpoint: Checkpoint, config: Any) -> Any:
         generation.update(**{key: settings.values[key] for key in vars(generation) if key in settings})
         return generation
     except Exception as error:
-        raise CheckpointError(f"{settings.place}{_briefly(error)}") from error
-
-
-def load_tokenizer(name: str, config: Any = None, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    keywords = {"config": config, "revision": revision, "trust_remote_code": trust_remote_code}
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **keywords)
-    except Exception as error:  # each kind of tokenizer fails in its own way
-        raise CheckpointError(f"{name} has no tokenizer that loads: {_briefly(error)}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # without its files, transformers may build an empty one
-        raise CheckpointError(f"{name} has no tokenizer")
-    return tokenizer
+        raise CheckpointError(f"{settings.place}{briefly(error)}") from error
 
 
 def _check_limits(settings: Settings) -> None:
@@ -138,5 +164,5 @@ def _parameters_limited(checkpoint: Checkpoint) -> Iterator[None]:
         yield
 
 
-def _briefly(error: Exception) -> str:
+def briefly(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__

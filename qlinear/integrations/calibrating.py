@@ -12,6 +12,7 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
 from qlinear.integrations.float_source import FloatSource
+from qlinear.quantize.anatomy import block_lists
 from qlinear.quantize.blocks import Batch, Result, Target, calibrate_block
 
 BATCH_TOKENS = 2048
@@ -24,11 +25,8 @@ class _CapturedError(Exception):
 
 
 def decoder_blocks(model: Any) -> str | None:
-    """The name of the decoder's list of blocks: the list within it that has the most parameters."""
-    names = {module: name for name, module in model.named_modules()}
-    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    largest = max(lists, key=lambda blocks: sum(one.numel() for one in blocks.parameters()), default=None)
-    return None if largest is None or model.config.is_encoder_decoder else names[largest]
+    """The name of a decoder-only model's list of blocks."""
+    return None if model.config.is_encoder_decoder else next(iter(block_lists(model)), None)
 
 
 def calibrated_layers(

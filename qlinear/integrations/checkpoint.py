@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,23 +16,25 @@ from qlinear.formats.registry import reader_for
 from qlinear.formats.settings import CheckpointError, Settings, read_json
 from qlinear.formats.stored import Reader
 
-HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+FILE_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+HUB_KEYWORDS = (*FILE_KEYWORDS, "code_revision")
 ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass
 class Checkpoint:
     name: str
-    revision: str | None
+    hub: dict[str, Any]  # the keywords that say where its files come from
     fetch: Fetch
     config: Settings  # without its quantization config
+    quantization: Settings | None
     reader: Reader | None  # None for a float checkpoint
     files: TensorFiles | None  # None where the weights are pickled
 
 
 def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **hub: Any) -> Checkpoint:
     name = os.fspath(Path(name).expanduser() if str(name).startswith("~") else name)
-    fetch = _fetcher(name, hub)
+    fetch = fetcher(name, hub)
     if (path := fetch("config.json")) is None:
         raise CheckpointError(f"{name} has no config.json, so it is not a transformers checkpoint")
     config = read_json(path)
@@ -50,13 +51,21 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **
     files = open_weights(fetch, names)
     if reader is None and files is not None and any(_is_packed_header(name, files) for name in files.entries):
         reader = PackedReader(config)  # a model whose inner part was quantized saves its buffers as they are
-    if files is not None and fetch(ADAPTER_CONFIG):  # plain transformers would apply it
-        warnings.warn(
-            f"qlinear: {name} also holds an adapter, which is left out. Add it to a loaded model with "
-            f"model.load_adapter({name!r}), or merge it into the float model before quantizing",
-            stacklevel=1,
+    return Checkpoint(name, hub, fetch, config, quantization, reader, files)
+
+
+def has_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether one lies beside the weights, where plain transformers applies it."""
+    return checkpoint.fetch(ADAPTER_CONFIG) is not None
+
+
+def refuse_adapter(checkpoint: Checkpoint) -> None:
+    if has_adapter(checkpoint):
+        raise ValueError(
+            f"{checkpoint.name} also holds an adapter, which is part of the model and would be left out. Merge it into "
+            f"the float model with PEFT's merge_and_unload() and quantize that; or move {ADAPTER_CONFIG} and its "
+            "weights to another folder, and load them onto the result with model.load_adapter(folder)"
         )
-    return Checkpoint(name, hub.get("revision"), fetch, config, reader, files)
 
 
 def safetensors_of(checkpoint: Checkpoint) -> TensorFiles:
@@ -75,7 +84,11 @@ def stored_dtype(files: TensorFiles) -> torch.dtype:
     return DTYPES[largest]
 
 
-def _fetcher(name: str, hub: dict[str, Any]) -> Fetch:
+def file_keywords(hub: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in hub.items() if key in FILE_KEYWORDS}
+
+
+def fetcher(name: str, hub: dict[str, Any]) -> Fetch:
     folder = Path(name, hub.get("subfolder") or "")
     if Path(name).is_dir():
         return lambda file: folder / file if (folder / file).is_file() else None
@@ -84,7 +97,7 @@ def _fetcher(name: str, hub: dict[str, Any]) -> Fetch:
 
     def download(file: str) -> Path | None:
         try:
-            path = cached_file(name, file, **hub, **lenient if file != "config.json" else {})
+            path = cached_file(name, file, **file_keywords(hub), **lenient if file != "config.json" else {})
         except OSError as error:
             raise OSError(f"{name} is not a folder, and {file} cannot be had from the hub: {error}") from error
         return None if path is None else Path(path)

@@ -1,6 +1,7 @@
 """The two ways in which a loading model gets its quantized layers: from a quantized checkpoint, or from floats."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,23 +10,29 @@ from transformers.utils.logging import tqdm
 
 from qlinear.formats.settings import CheckpointError
 from qlinear.formats.source import LayerSource
-from qlinear.integrations.matching import Match, split_experts, tied_names
-from qlinear.integrations.placeholder import Placeholder
-from qlinear.integrations.sharding import Build, Sharding
+from qlinear.integrations.matching import Match, split_experts
+from qlinear.integrations.naming import SaveNames
+from qlinear.integrations.placeholder import Placeholder, leave_stand_in
+from qlinear.integrations.sharding import Sharding
 from qlinear.kernels.layout import pack
 from qlinear.layer import QuantLinear
 from qlinear.notices import Notices
+from qlinear.quantize.anatomy import joined
 from qlinear.quantize.experts import (
     expert_linears,
     is_stacked_experts,
+    linear_from,
     slices_of,
     stacked_parameters,
     unstack,
 )
 from qlinear.quantize.linears import is_conv1d, weight_shape
-from qlinear.quantize.model import EMBEDDING, NAMED, TIED, find_targets
 from qlinear.quantize.rounding import quantize_weight
+from qlinear.quantize.rules import Rules
+from qlinear.quantize.targets import Target, select_layers
 from qlinear.scheme import Scheme
+
+Build = Callable[[Tensor | None, torch.dtype], nn.Module]  # from the bias and the model's type
 
 
 class Filling:
@@ -35,8 +42,15 @@ class Filling:
         self.model, self.notices = model, notices
         self.awaited: set[str] = set()  # parameters that transformers should hand over instead of keeping
         self.sharding: Sharding | None = None
+        self._stand_ins: list[tuple[nn.Module, str]] = []
+
+    def _leave_stand_in(self, module: nn.Module, role: str) -> None:
+        leave_stand_in(module, role)
+        self._stand_ins.append((module, role))
 
     def finish(self) -> None:
+        while self._stand_ins:  # whose placeholders refer to this object, and so to the model
+            delattr(*self._stand_ins.pop())
         if self.sharding is not None:
             self.sharding.deal_experts()
         places: dict[Placeholder, list[str]] = {}
@@ -57,7 +71,10 @@ class FromQuantized(Filling):
         super().__init__(model, match.notices)
         self._scheme = scheme
         for name in match.stacks:
+            roles = list(stacked_parameters(model.get_submodule(name)))
             split_experts(model, name)
+            for role in roles:
+                self._leave_stand_in(model.get_submodule(name), role)
         for name, source in match.layers.items():
             make = functools.partial(self._load, name, source, model.get_submodule(name).weight.dtype)
             model.set_submodule(name, Placeholder(source.recipe.size, make))
@@ -76,20 +93,20 @@ class FromQuantized(Filling):
 class FromFloats(Filling):
     """transformers hands over each weight as it reads it, so that no more than one is ever held as floats."""
 
-    def __init__(self, model: Any, notices: Notices, scheme: Scheme, skip: list[str], match: Match | None) -> None:
+    def __init__(self, model: Any, notices: Notices, rules: Rules, match: Match | None) -> None:
         super().__init__(model, notices)
-        self._scheme, self._match = scheme, match
+        self._match = match
         self._transposed: set[str] = set()
         self._weights: dict[str, tuple[Build, torch.dtype]] = {}
         self._biases: dict[str, Tensor] = {}
         self._shapes: dict[str, torch.Size] = {}
         self._failure: Exception | None = None
-        skipped: dict[str, str] = {}
-        for names in find_targets(model, skip, skipped, tied_names(model)):
-            self._await(names)
-        for name, reason in skipped.items():
-            if reason not in (NAMED, TIED, EMBEDDING):
-                notices.add(f"these weights stay float ({reason})", name)
+        selection = select_layers(model, rules, SaveNames(model).stored)
+        selection.require_dynamic()
+        self._choices = selection.choices()
+        for target in selection.targets:
+            self._await(target)
+        notices |= selection.notices | selection.surprises()
 
     def convert(self, tensors: dict[str, Any], missing_keys: set[str], **unused: Any) -> dict[str, Tensor]:
         """What transformers calls. Returns the tensors that it should keep after all."""
@@ -103,8 +120,7 @@ class FromFloats(Filling):
             owner, _, role = name.rpartition(".")
             module = self.model.get_submodule(owner)
             delattr(module, role)
-            if isinstance(module, Placeholder):
-                module.clear(role)
+            self._leave_stand_in(module, role)
             try:
                 if self._failure is None:
                     self._receive(name, module, tensor[0] if isinstance(tensor, list) else tensor)
@@ -119,12 +135,13 @@ class FromFloats(Filling):
             raise self._error(min(self.awaited), "is missing. If that layer is meant to be new, name it in skip=[...]")
         super().finish()
 
-    def _await(self, names: list[str]) -> None:
+    def _await(self, target: Target) -> None:
+        names = target.names
         name, module = names[0], self.model.get_submodule(names[0])
         if is_stacked_experts(module):
             parameters, owner = stacked_parameters(module), module
             layers = expert_linears(module).items()
-            unstack(module, {part: self._placeholder(f"{name}.{part}", layer) for part, layer in layers})
+            unstack(module, {part: self._placeholder(joined(name, part), layer) for part, layer in layers})
         else:
             parameters, owner = dict(module.named_parameters(recurse=False)), self._placeholder(name, module)
             self._transposed |= {name} if is_conv1d(module) else set()
@@ -136,7 +153,9 @@ class FromFloats(Filling):
             self._shapes[f"{name}.{role}"] = parameter.shape
 
     def _placeholder(self, name: str, linear: nn.Module) -> Placeholder:
-        return Placeholder(self._scheme.stored_bytes(*weight_shape(linear)), functools.partial(self._assemble, name))
+        choice, weight = self._choices.get(name), linear.get_parameter("weight")
+        size = weight.nbytes if choice is None else choice.scheme.stored_bytes(*weight_shape(linear))
+        return Placeholder(size, functools.partial(self._assemble, name))
 
     def _receive(self, name: str, module: nn.Module, tensor: Tensor) -> None:
         owner, _, role = name.rpartition(".")
@@ -157,10 +176,14 @@ class FromFloats(Filling):
                 self._weights[layer] = self._quantize(layer, values), values.dtype
 
     def _quantize(self, name: str, values: Tensor) -> Build:
-        weight = quantize_weight(values, self._scheme)
+        if name not in self._choices:  # an expert that stays float beside quantized ones
+            floats = values.clone(memory_format=torch.contiguous_format)
+            return lambda bias, _: linear_from(floats, None if bias is None else bias.clone())
+        scheme = self._choices[name].scheme
+        weight = quantize_weight(values, scheme)
         if self.sharding is None:
-            return functools.partial(QuantLinear, pack(weight, self._scheme), self._scheme)
-        return self.sharding.pack(name, weight, self._scheme)
+            return functools.partial(QuantLinear, pack(weight, scheme), scheme)
+        return self.sharding.pack(name, weight, scheme)
 
     def _error(self, name: str, cause: str) -> CheckpointError:
         if self._match is None:
@@ -168,6 +191,6 @@ class FromFloats(Filling):
         stored = self._match.found.get(name, name)
         return self._match.files.error(stored, cause if stored == name else f"is part of {name}, which {cause}")
 
-    def _assemble(self, name: str, device: torch.device) -> QuantLinear:
+    def _assemble(self, name: str, device: torch.device) -> nn.Module:
         build, dtype = self._weights.pop(name)
         return build(self._biases.pop(name, None), dtype).to(device)

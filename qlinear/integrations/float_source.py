@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qlinear.integrations.matching import tied_weights
 from qlinear.integrations.naming import LoadNames
 from qlinear.integrations.survey import Survey
+from qlinear.quantize.anatomy import tied_weights
 from qlinear.quantize.experts import expert_linears, is_stacked_experts, slices_of, stacked_parameters, unstack
 
 

@@ -18,12 +18,17 @@ from qlinear.formats.stored import Reader, StoredModule
 from qlinear.integrations.naming import EXPERT, LoadNames
 from qlinear.kernels.layout import unpack
 from qlinear.notices import Notices
+from qlinear.quantize.anatomy import tied_weights
 from qlinear.quantize.experts import expert_linears, is_stacked_experts, unstack
 from qlinear.quantize.linears import has_own_forward, is_conv1d, linear_base, weight_shape
+from qlinear.quantize.writes import written_layers
 from qlinear.scheme import Scheme
 
 KV_CACHE = re.compile(r".*(attn|attention)\w*\.(([qkv]|kv|prob)_|[kv]_proj\.(k|v|output)_)(scale|zero_point)")
 RECOMPUTED = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_)?bias)")
+INPUT_RANGE = ("input_scale", "activation_scale", "input_zero_point")
+MTP = re.compile(r"\bmtp(_\w+)?\.")  # multi-token prediction
+MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 
 
 @dataclass
@@ -38,6 +43,10 @@ class Match:
     slices: dict[tuple[str, int], list[str]] = field(default_factory=dict)  # of float stacks, and how many kinds
     untied: list[str] = field(default_factory=list)  # tied by the config, but with quantized weights of their own
     found: dict[str, str] = field(default_factory=dict)  # each of the model's tensors: one that it comes from
+    buffers: set[str] = field(default_factory=set)  # stored tensors that may be infinite, as an open bound is
+    kv_scales: list[str] = field(default_factory=list)  # by their names in the files, like `unused`
+    unused: list[str] = field(default_factory=list)  # which other engines may run, as multi-token prediction
+    takes_a_part: bool = False  # whether the user chose a class that needs only some of the tensors
     notices: Notices = field(default_factory=Notices)
     problems: list[CheckpointError] = field(default_factory=list)
 
@@ -63,6 +72,14 @@ class Match:
         weight = unpack(self.expanded[name].load(torch.device("cpu"), Notices()).packed).dequantize()
         return (weight.T if is_conv1d(model.get_submodule(name)) else weight).contiguous()
 
+    def read_finite(self, stored: str) -> Tensor:
+        tensor = self.files.read(stored)
+        if tensor.is_floating_point() and tensor.numel():
+            extremes = torch.stack(tensor.aminmax())
+            if extremes.isnan().any() or (extremes.isinf().any() and stored not in self.buffers):
+                raise self.files.error(stored, "holds NaN or infinity")
+        return tensor
+
     def raise_first_problem(self) -> None:
         if len(self.problems) == 1:
             raise self.problems[0]
@@ -73,11 +90,11 @@ class Match:
 
 
 def match_tensors(
-    model: Any, files: TensorFiles, reader: Reader | None, key_mapping: dict[str, str] | None = None
+    model: Any, files: TensorFiles, reader: Reader | None, key_mapping: Any = None, takes_a_part: bool = False
 ) -> Match:
     """`model` is on the meta device, and its quantized experts get unstacked."""
-    match = Match(files, notices=Notices() if reader is None else reader.notices)
-    prefixes = _quantized_prefixes(files, reader)
+    match = Match(files, takes_a_part=takes_a_part, notices=Notices() if reader is None else reader.notices)
+    prefixes = quantized_prefixes(files, reader)
     if reader is not None and reader.promises_layers and not prefixes:
         raise CheckpointError(
             f"{files.listing}: the config says {reader.name}, but no tensor is named like a quantized layer's "
@@ -85,11 +102,11 @@ def match_tensors(
         )
     _unstack_quantized_experts(model, match, prefixes, LoadNames(model, key_mapping))
     names = LoadNames(model, key_mapping)
-    claimed: set[str] = set()
+    claimed, written = set[str](), written_layers(model) if prefixes else set()
     for prefix, own in prefixes.items():
         if reader is not None and (name := names.renamed(f"{prefix}.weight")) and name not in match.found:
             match.found |= dict.fromkeys((name, name.removesuffix("weight") + "bias"), own[0])
-            claimed |= _match_layer(model, match, reader, prefix, name, own)
+            claimed |= _match_layer(model, match, reader, prefix, name, own, written)
 
     for stored in files.entries:
         if stored not in claimed:
@@ -99,16 +116,14 @@ def match_tensors(
         with match.collecting():
             _check_slices(files, slices, names.state[name].shape, kinds)
     _find_missing(model, match, names)
+    match.buffers = {match.found[name] for name, _ in model.named_buffers() if name in match.found}
     return match
 
 
-def tied_weights(model: Any) -> dict[str, str]:
-    return dict(getattr(model, "all_tied_weights_keys", None) or {})
-
-
-def tied_names(model: Any) -> set[str]:
-    """The weights on either side of a tie."""
-    return {name for tie in tied_weights(model).items() for name in tie}
+def has_stand_in(module: nn.Module) -> bool:
+    """Whether transformers gives these experts, such as Llama 4's, single layers under compressed-tensors."""
+    patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+    return patch is not None and "compressed-tensors" in patch["quantization_methods"]
 
 
 def split_experts(model: Any, name: str) -> None:
@@ -122,17 +137,26 @@ def split_experts(model: Any, name: str) -> None:
             model.set_submodule(name, stand_in(model.config.get_text_config()))
 
 
-def _quantized_prefixes(files: TensorFiles, reader: Reader | None) -> dict[str, list[str]]:
+def quantized_prefixes(files: TensorFiles, reader: Reader | None) -> dict[str, list[str]]:
     """Each quantized module's prefix, and the names of its tensors."""
     tensors, quantized = defaultdict(list), set()
     for name, entry in files.entries.items():
         prefix, _, suffix = name.rpartition(".")
         tensors[prefix].append(name)
-        if reader is not None and (
-            suffix in reader.markers or (suffix == "weight" and entry.dtype in ("I8", "F8_E4M3"))
+        if (
+            reader is not None
+            and not _scales_float_input(files, name)
+            and (suffix in reader.markers or (suffix == "weight" and entry.dtype in ("I8", "F8_E4M3")))
         ):
             quantized.add(prefix)
     return {prefix: names for prefix, names in tensors.items() if prefix in quantized}
+
+
+def _scales_float_input(files: TensorFiles, name: str) -> bool:
+    """Whether this is the static range of the input of a layer whose weight is float."""
+    prefix, _, suffix = name.rpartition(".")
+    weight = files.entries.get(f"{prefix}.weight")
+    return suffix in INPUT_RANGE and weight is not None and weight.dtype in FLOATS
 
 
 def _unstack_quantized_experts(model: Any, match: Match, prefixes: dict[str, list[str]], names: LoadNames) -> None:
@@ -140,10 +164,11 @@ def _unstack_quantized_experts(model: Any, match: Match, prefixes: dict[str, lis
     present = {
         (expert["stack"], int(expert["index"])) for expert in map(EXPERT.fullmatch, match.files.entries) if expert
     }
-    for stored in stacks:
+    for stored in sorted({stack for stack, _ in present}) if prefixes else ():
         name = (names.renamed(f"{stored}.down_proj") or "").removesuffix(".down_proj")
         module = model.get_submodule(name)
-        if is_stacked_experts(module) or type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION:
+        splits = is_stacked_experts(module) or type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION
+        if has_stand_in(module) or (splits and stored in stacks):
             for index in range(len(module.down_proj)):  # before the work of making so many layers
                 if (stored, index) not in present:
                     raise match.files.error(f"{stored}.{index}.*", "is missing: the config has more experts")
@@ -151,8 +176,10 @@ def _unstack_quantized_experts(model: Any, match: Match, prefixes: dict[str, lis
             match.stacks.append(name)
 
 
-def _match_layer(model: Any, match: Match, reader: Reader, prefix: str, weight: str, own: list[str]) -> set[str]:
-    """Returns the tensors that it has dealt with."""
+def _match_layer(
+    model: Any, match: Match, reader: Reader, prefix: str, weight: str, own: list[str], written: set[str]
+) -> set[str]:
+    """Returns the tensors that it has dealt with. `written` are the layers whose weight the model writes to."""
     name = weight.removesuffix(".weight")
     module = model.get_submodule(name)
     with match.collecting():
@@ -169,12 +196,13 @@ def _match_layer(model: Any, match: Match, reader: Reader, prefix: str, weight: 
         source = LayerSource(stored, reader.prepare(stored), has_bias)
         if not has_bias and stored.entry("bias") and match.files.read(f"{prefix}.bias").any():  # auto-gptq adds zeros
             raise stored.error("bias", "is not zero, but the model's config gives that layer no bias")
-        if base and not has_own_forward(module, base):
+        if base and not has_own_forward(module, base) and name not in written:
             match.layers[name] = source
         else:
             match.expanded[name] = source
             match.floats |= {f"{name}.bias": f"{prefix}.bias"} if has_bias else {}
-            match.notices.add(f"weights of {kind}, which is no plain linear layer, are expanded to floats", name)
+            cause = "that the model writes to" if name in written else f"of {kind}, which is no plain linear layer,"
+            match.notices.add(f"weights {cause} are expanded to floats", name)
         return stored.claimed
     return set(own)
 
@@ -227,12 +255,28 @@ def _check_slices(files: TensorFiles, stored: list[str], stack: torch.Size, kind
 
 def _set_aside(model: Any, match: Match, stored: str) -> None:
     if KV_CACHE.fullmatch(stored):
-        match.notices.add("the KV cache stays unquantized, so its scales are not loaded", stored)
-    elif not RECOMPUTED.fullmatch(stored):
-        if not any(re.search(pattern, stored) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
-            cause = f"is extra: {type(model).__name__}, with this config, has no place for it"
-            raise match.files.error(stored, cause + " (AWQ's scaled activations)" * stored.endswith("act.scales"))
-        match.notices.add(f"{type(model).__name__} does not use some tensors, which are not loaded", stored)
+        match.kv_scales.append(stored)
+    elif RECOMPUTED.fullmatch(stored):
+        return
+    elif _scales_float_input(match.files, stored):
+        match.notices.add("activations stay 16-bit where the weights are float, so their scales are dropped", stored)
+    elif (
+        match.takes_a_part
+        or _predicts_further_tokens(model, stored)
+        or any(re.search(pattern, stored) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+    ):
+        match.unused.append(stored)
+    else:
+        cause = f"is extra: {type(model).__name__}, with this config, has no place for it"
+        raise match.files.error(stored, cause + " (AWQ's scaled activations)" * stored.endswith("act.scales"))
+
+
+def _predicts_further_tokens(model: Any, stored: str) -> bool:
+    """Such layers have a name of their own, or follow the last block in the number that the config gives."""
+    config, index = model.config.get_text_config(), re.search(r"\blayers\.([0-9]{1,9})\.", stored)
+    counts = [count for key in MTP_COUNTS if isinstance(count := getattr(config, key, None), int)]
+    follows = index and counts and 0 <= int(index[1]) - config.num_hidden_layers < max(counts)
+    return bool(follows or MTP.search(stored))
 
 
 def _find_missing(model: Any, match: Match, names: LoadNames) -> None:

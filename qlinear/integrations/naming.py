@@ -35,6 +35,11 @@ class LoadNames:
                     return name  # type: ignore[no-any-return]
         return None
 
+    def splits_weights(self) -> bool:
+        """Whether any layer's weight is cut into several as it loads."""
+        splitting = (one for one in self._converters if len(one.target_patterns) > 1)
+        return any(pattern.endswith(".weight") for one in splitting for pattern in one.source_patterns)
+
     def converted(self, stored: str) -> Conversion | None:
         """What transformers makes from this tensor by stacking, splitting or transposing."""
         for spelling in _spellings(stored):

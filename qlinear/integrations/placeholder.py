@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from qlinear.layer import QuantLinear
+from qlinear.quantize.dispatch import hook_like, hook_of
 
 ROOM = "qlinear_room"
 
@@ -13,26 +13,23 @@ ROOM = "qlinear_room"
 class Placeholder(nn.Module):
     """Its one-element parameter counts for the whole layer's size, and lands on the layer's device."""
 
-    def __init__(self, size: int, make: Callable[[torch.device], QuantLinear]) -> None:
+    def __init__(self, size: int, make: Callable[[torch.device], nn.Module]) -> None:
         super().__init__()
         self.size, self.make = size, make
         self.register_parameter(ROOM, nn.Parameter(torch.empty(1, device="meta"), requires_grad=False))
-        self.clear("weight")
-        self.clear("bias")
+        leave_stand_in(self, "weight")
+        leave_stand_in(self, "bias")
 
-    def clear(self, role: str) -> None:
-        """Leaves something under that name, since some parents initialize their children's weights."""
-        stand_in = torch.empty(1, 1, device="meta")
-        stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
-        setattr(self, role, stand_in)
-
-    def fill(self) -> QuantLinear:
-        hook, room = getattr(self, "_hf_hook", None), getattr(self, ROOM)
+    def fill(self) -> nn.Module:
+        room = getattr(self, ROOM)
         layer = self.make(torch.device("cpu") if room.is_meta else room.device).eval()
-        if hook is not None:
-            from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-
-            # A new hook, since the placeholder's would look up offloaded tensors under the checkpoint's names.
-            hook = AlignDevicesHook(hook.execution_device, offload=room.is_meta, offload_buffers=True)
-            add_hook_to_module(layer, hook)
+        if hook := hook_of(self):
+            hook_like(layer, hook, offload=room.is_meta)
         return layer
+
+
+def leave_stand_in(module: nn.Module, role: str) -> None:
+    """Leaves something under the name of a parameter, since some parents initialize their children's."""
+    stand_in = torch.empty(1, 1, device="meta")
+    stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
+    setattr(module, role, stand_in)

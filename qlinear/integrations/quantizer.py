@@ -3,8 +3,7 @@
 Importing transformers' own registry imports this, so whatever needs more of transformers is imported late.
 """
 
-import warnings
-from collections.abc import Iterable
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +14,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from qlinear.integrations.placeholder import ROOM, Placeholder
 from qlinear.notices import Notices
 from qlinear.quantize.experts import is_unstacked_experts
-from qlinear.scheme import OPTIONS, Scheme, load_scheme
-from qlinear.sharded import is_sharded
+from qlinear.quantize.rules import Patterns, Rules, as_list, load_rules
+from qlinear.scheme import OPTIONS, given_options
 
 if TYPE_CHECKING:
+    from qlinear.formats.kv_cache import KvCache
     from qlinear.integrations.filling import Filling
     from qlinear.integrations.matching import Match
 
@@ -30,17 +30,23 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """For transformers' `from_pretrained(float_checkpoint, quantization_config=...)`, as `quantize_model` takes it."""
 
     def __init__(
-        self, scheme: str = "w4a16", *, skip: str | Iterable[str] = (), quant_method: str = METHOD, **options: Any
+        self,
+        scheme: str | os.PathLike[str] = "w4a16",
+        *,
+        skip: Patterns = (),
+        include: Patterns = (),
+        quant_method: str = METHOD,
+        **options: Any,
     ) -> None:
-        if not isinstance(scheme, str):
-            raise TypeError(f"scheme must be a preset's name, such as 'w4a16', not {type(scheme).__name__}")
-        load_scheme(scheme, **options)
-        self.quant_method, self.scheme = METHOD, scheme
-        self.skip = [skip] if isinstance(skip, str) else list(skip)
-        self.__dict__.update(options)
+        if not isinstance(scheme, str | os.PathLike):
+            raise TypeError(f"scheme must be a preset's name, such as 'w4a16', or a file, not {type(scheme).__name__}")
+        self.quant_method, self.scheme = METHOD, os.fspath(scheme)
+        self.skip, self.include = as_list(skip), as_list(include)
+        self.__dict__.update(given_options(options))
+        self.rules()
 
-    def resolved(self) -> Scheme:
-        return load_scheme(self.scheme, **{key: getattr(self, key, None) for key in OPTIONS})
+    def rules(self) -> Rules:
+        return load_rules(self.scheme, self.skip, self.include, **{key: getattr(self, key, None) for key in OPTIONS})
 
 
 class Request(QuantizationConfigMixin):  # type: ignore[misc]
@@ -65,6 +71,9 @@ class InMemory(QuantizationConfigMixin):  # type: ignore[misc]
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     save_format: str | None = None  # None: the first format that holds every layer exactly
+    kv_cache: "KvCache | None" = None  # the checkpoint's, to save again
+    only_copy: Path | None = None  # its folder, if that has tensors which the model lacks
+    state_to_save: dict[str, Tensor] | None = None  # only while saving
 
     def __init__(self, quantization_config: Any, **_: Any) -> None:
         # transformers is never handed a quantized tensor, and so treats every checkpoint as float.
@@ -91,9 +100,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             _require_floats([Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors")])
         notices = Notices() if match is None else match.notices
         if match is not None and match.layers:
-            self._filling = FromQuantized(model, match, wanted and wanted.resolved())
+            self._filling = FromQuantized(model, match, wanted and wanted.rules().default.scheme)
         elif wanted is not None:
-            self._filling = FromFloats(model, notices, wanted.resolved(), wanted.skip, match)
+            self._filling = FromFloats(model, notices, wanted.rules(), match)
         else:
             self._filling = Filling(model, notices)
         if sharded:
@@ -115,7 +124,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 )
         if filling is not None:
             filling.finish()
-        make_savable(model)
+        attach_quantizer(model)
         model.is_quantized = False  # or transformers would refuse .half() and .float(), which are safe here
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -131,21 +140,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return 0 if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        from qlinear.integrations.saving import portable_state
-
-        if is_sharded(model):
-            raise ValueError(
-                "a quantized model that is sharded for tensor parallelism cannot be saved. Load it in one process, "
-                "which gives the same weights, and save that; or use `qlinear quantize`"
-            )
-        if getattr(model, "_hf_peft_config_loaded", False):  # transformers saves only the adapter
-            return None, {}
-        if any(name.endswith(".base_layer") for name, _ in model.named_modules()):
-            raise ValueError(
-                "PEFT has wrapped this model's layers, so the folder would not load. Save the adapter through the "
-                "model that get_peft_model returned, and the quantized weights after its unload()"
-            )
-        return portable_state(model, self.save_format), {}
+        return self.state_to_save, {}
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -159,20 +154,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return not self._has_experts  # whose token counts are known only on the device
 
 
-def make_savable(model: Any) -> None:
-    """Lets a transformers model with quantized layers, and each model within it, write portable checkpoints."""
+def attach_quantizer(model: Any) -> None:
+    """To a transformers model with quantized layers, and to each model within it."""
     from transformers import PreTrainedModel
 
-    if not isinstance(model, PreTrainedModel):
-        if any(type(module).__module__.startswith("transformers.models.") for module in model.children()):
-            warnings.warn(
-                "qlinear: this is only a part of a transformers model, whose save_pretrained would write buffers that "
-                "nothing but qlinear.from_pretrained reads. To save it, quantize the whole model, with skip=[...]",
-                stacklevel=3,
-            )
-        return
-    if model.base_model is model and not hasattr(model, "hf_quantizer"):
-        model.config.quantization_config = InMemory()  # a model around it would save without asking us
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             quantizer = part.hf_quantizer = getattr(part, "hf_quantizer", None) or Quantizer(None)

@@ -12,6 +12,8 @@ OLDEST_TRANSFORMERS = (5, 17)
 
 def register() -> None:
     _after_import("transformers.quantizers", _register_quantizer)
+    _after_import("transformers.modeling_utils", _override_model_methods)
+    _after_import("peft.peft_model", _override_adapter_loading)
     _after_import("lm_eval.models", _register_model_type)
     _after_import("peft.tuners.tuners_utils", _register_layer_type)
 
@@ -30,6 +32,16 @@ def transformers_is_recent() -> bool:
 def _register_quantizer() -> None:
     if transformers_is_recent():  # an older one must keep working beside us; using the integration says what is wrong
         importlib.import_module("qlinear.integrations.quantizer")
+
+
+def _override_model_methods() -> None:
+    model_class = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    importlib.import_module("qlinear.integrations.overrides").teach(model_class)
+
+
+def _override_adapter_loading() -> None:
+    overrides = importlib.import_module("qlinear.integrations.overrides")
+    overrides.override(sys.modules["peft.peft_model"].PeftModel, "load_adapter", overrides.load_whole_adapter)
 
 
 def _register_model_type() -> None:

@@ -1,94 +1,130 @@
 """What `save_pretrained` writes for a model with quantized layers."""
 
 import copy
-import sys
+import inspect
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 
-from qlinear.formats.packed import PackedLayer, packed_settings
+from qlinear.formats.folders import CONFIG, staged, weight_files
+from qlinear.formats.packed import PackedLayer
 from qlinear.formats.registry import SAVE_FORMATS, stored_tensors, write_in
+from qlinear.formats.settings import read_json
 from qlinear.formats.stored import UnfitError, Writer
 from qlinear.integrations.blueprint import remove_quantization_config
-from qlinear.integrations.matching import tied_weights
+from qlinear.integrations.companions import drop_local_paths
+from qlinear.integrations.describing import quantization_settings
+from qlinear.integrations.matching import has_stand_in
 from qlinear.integrations.naming import EXPERT, SaveNames
+from qlinear.integrations.portability import as_single_experts
+from qlinear.integrations.quantizer import Quantizer, attach_quantizer
 from qlinear.kernels.layout import BUFFERS
 from qlinear.layer import QuantLinear
-from qlinear.quantize.experts import is_unstacked_experts
+from qlinear.quantize.anatomy import tied_weights
+from qlinear.quantize.experts import is_stacked_experts, stacked_parameters
+from qlinear.sharded import is_sharded
 
 
-def portable_state(model: Any, save_format: str | None) -> dict[str, Tensor]:
+def save_pretrained(original: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> None:
+    """Lets transformers' own method write our tensors aside, and moves its files into place once they are whole."""
+    call = inspect.signature(original).bind(model, *arguments, **keywords)
+    target, given, variant = (call.arguments.get(key) for key in ("save_directory", "state_dict", "variant"))
+    target, only_adapter = Path(str(target)), getattr(model, "_hf_peft_config_loaded", False)
+    attach_quantizer(model)
+    quantizer = model.hf_quantizer
+    _check_savable(model, target, only_adapter)
+
+    def outdated(folder: Path) -> list[Path]:
+        if not (folder / CONFIG).exists():  # only an adapter, or this is not the main process
+            return []
+        if variant and weight_files(target) and _settings_in(target) != _settings_in(folder):
+            raise ValueError(
+                f"{target} has other weights, which this model's config would not fit; choose another folder"
+            )
+        return weight_files(target, variant)
+
+    try:
+        quantizer.state_to_save = given if only_adapter else _portable_state(model, given or model.state_dict())
+        target.mkdir(parents=True, exist_ok=True)
+        with staged(target, outdated) as folder:
+            call.arguments["save_directory"] = str(folder)
+            original(*call.args, **call.kwargs)
+            drop_local_paths(folder / CONFIG)
+    finally:
+        quantizer.state_to_save = None
+
+
+def _settings_in(folder: Path) -> Any:
+    return read_json(folder / CONFIG).values.get("quantization_config")
+
+
+def _check_savable(model: Any, target: Path, only_adapter: bool) -> None:
+    if is_sharded(model):
+        raise ValueError(
+            "a quantized model that is sharded for tensor parallelism cannot be saved. Load it in one process, "
+            "which gives the same weights, and save that; or use `qlinear quantize`"
+        )
+    if not isinstance(model.hf_quantizer, Quantizer):
+        raise ValueError("another package has quantized this model too, and no format holds both kinds of layer")
+    if only_adapter:
+        return
+    if any(name.endswith(".base_layer") for name, _ in model.named_modules()):
+        raise ValueError(
+            "PEFT has wrapped this model's layers, so the folder would not load. Save the adapter through the "
+            "model that get_peft_model returned, and the quantized weights after its unload()"
+        )
+    if target.resolve() == model.hf_quantizer.only_copy:
+        raise ValueError(
+            f"{target} has tensors that this model did not load, and they would be lost; choose another folder"
+        )
+
+
+def _portable_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The tensors under their names in the files. Puts the matching quantization config into the model's config."""
     layers = {name: one for name, one in model.named_modules(remove_duplicate=False) if isinstance(one, QuantLinear)}
-    state = {
-        name: load_offloaded_parameter(model, name) if tensor.is_meta else tensor
-        for name, tensor in model.state_dict().items()
-    }
-    names, packed = SaveNames(model), {}
-    tensors: dict[str, Tensor] = {}
+    state = {name: load_offloaded_parameter(model, name) if one.is_meta else one for name, one in state.items()}
+    names, packed, quantizer = SaveNames(model), {}, model.hf_quantizer
+    kept = dict(quantizer.kv_cache.scales) if quantizer.kv_cache else {}
     for name, layer in layers.items():
+        if missing := [key for key in layer.state_dict() if f"{name}.{key}" not in state]:
+            raise ValueError(f"state_dict lacks {name}.{missing[0]}; a quantized model is saved whole")
         stored, own = names.stored(name), {key: state.pop(f"{name}.{key}") for key in layer.state_dict()}
-        buffers = {key: own[key] for key in BUFFERS if key in own}
+        buffers: dict[str, Any] = {key: own[key] for key in BUFFERS if key in own}
         packed[stored] = PackedLayer(layer._packed()._replace(**buffers), layer.scheme)
-        tensors |= {f"{stored}.bias": own["bias"].clone()} if "bias" in own else {}
-    floats = {names.stored(name): name for name in float_layers(model, layers)}
+        kept |= {f"{stored}.bias": own["bias"].clone()} if "bias" in own else {}
 
-    def write(writer: Writer | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        written = {
-            key: value for name, one in packed.items() for key, value in stored_tensors(writer, name, one).items()
+    def write(writer: Writer | None) -> dict[str, Tensor]:
+        tensors = {
+            key: value.clone() if writer is None else value  # a layer may be shared
+            for name, one in packed.items()
+            for key, value in stored_tensors(writer, name, one).items()
         }
-        if writer is None:
-            return {key: value.clone() for key, value in written.items()}, packed_settings()  # a layer may be shared
-        note_other_loaders(model, writer)
-        writer.notices.warn()
-        return written, writer.settings(list(floats), floats | dict(zip(packed, layers, strict=True)))
+        tensors |= kept | _stored_floats(model, dict(state), names, writer)
+        _set_quantization_config(model, quantization_settings(model, writer, layers, tensors, quantizer.kv_cache))
+        if writer is not None:
+            writer.notices.warn()
+        return tensors
 
+    _keep_generation_config_savable(model)
     obstacles: list[str] = []
-    for candidate in ([save_format] if save_format else SAVE_FORMATS) if layers else ():
+    for candidate in [quantizer.save_format] if quantizer.save_format else SAVE_FORMATS:
         try:
-            written, settings = write_in(candidate, write)
+            tensors = write_in(candidate, write)
+            break
         except UnfitError as error:
-            if save_format:
+            if quantizer.save_format:
                 raise
             obstacles.append(str(error))
-            continue
-        if obstacles:
-            only = ", which only qlinear loads" * (candidate == "packed")
-            warnings.warn(f"qlinear: saving in the {candidate} format{only}: {'; '.join(obstacles)}", stacklevel=1)
-        _set_quantization_config(model, settings)
-        tensors |= written
-        break
-    else:
-        _set_quantization_config(model, None)
-    _keep_generation_config_savable(model)
-    return _stored_floats(model, state, names) | tensors
-
-
-def float_layers(model: Any, quantized: Collection[str]) -> list[str]:
-    """The modules that another loader might take for linear layers, such as routers, and that are not quantized."""
-    return [
-        name
-        for name, module in model.named_modules(remove_duplicate=False)
-        if name not in quantized
-        and not isinstance(module, nn.Embedding)
-        and getattr(module._parameters.get("weight"), "ndim", 0) == 2
-    ]
-
-
-def note_other_loaders(model: Any, writer: Writer) -> None:
-    if writer.name == "compressed-tensors" and hasattr(sys.modules[type(model).__module__], "Conv1D"):
-        cause = "the compressed-tensors package passes over Conv1D layers"
-    elif any(map(is_unstacked_experts, model.modules())) and not SaveNames(model).reads_single_experts:
-        cause = "transformers reads this architecture's experts only as float stacks"
-    else:
-        return
-    notice = f"{cause}, so plain transformers would give them random weights. Use qlinear.from_pretrained to load this"
-    writer.notices.add(notice, type(model).__name__)
+    if obstacles:
+        only = ", which plain transformers refuses and only qlinear loads" * (candidate == "packed")
+        warnings.warn(f"qlinear: saving in the {candidate} format{only}: {'; '.join(obstacles)}", stacklevel=1)
+    return tensors
 
 
 class _AsLoaded(GenerationConfig):  # type: ignore[misc]
@@ -105,27 +141,32 @@ def _keep_generation_config_savable(model: Any) -> None:
         model.generation_config = _AsLoaded.from_dict(model.generation_config.to_dict())
 
 
-def _stored_floats(model: Any, state: dict[str, Tensor], names: SaveNames) -> dict[str, Tensor]:
+def _stored_floats(model: Any, state: dict[str, Tensor], names: SaveNames, writer: Writer | None) -> dict[str, Tensor]:
     """Names the float tensors here, so that they agree with the quantized ones whatever the caller's keywords."""
     for target, source in tied_weights(model).items():
         if target in state and source in state and model.get_parameter(target) is model.get_parameter(source):
             del state[target]
-    experts = {key: state.pop(key) for key in list(state) if EXPERT.fullmatch(key)}  # float, among quantized ones
+    experts = {}
+    for key in [key for key in state if EXPERT.fullmatch(key)]:  # float, among quantized ones
+        module, _, role = key.rpartition(".")
+        experts[f"{names.stored(module)}.{role}"] = state.pop(key)
+    for name, module in model.named_modules() if writer and writer.name == "compressed-tensors" else ():
+        for key in [f"{name}.{role}" for role in stacked_parameters(module)]:
+            if has_stand_in(module):
+                experts |= as_single_experts(f"{names.stored(name)}.{key.rpartition('.')[2]}", state.pop(key))
+            elif is_stacked_experts(module) and names.reads_single_experts:
+                experts[key] = state.pop(key)  # see `restacked`
     model._weight_conversions = None  # the architecture's usual ones
     state = revert_weight_conversion(model, state)
     model._weight_conversions = []  # and transformers has none left to revert
-    for key, tensor in experts.items():
-        module, _, role = key.rpartition(".")
-        state[f"{names.stored(module)}.{role}"] = tensor
-    return state
+    return state | experts
 
 
-def _set_quantization_config(model: Any, settings: dict[str, Any] | None) -> None:
+def _set_quantization_config(model: Any, settings: dict[str, Any]) -> None:
     """On a copy of the config, which the caller may have built other models from."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(config, copies)
     remove_quantization_config(model.config)
-    if settings is not None:
-        model.config.quantization_config = settings
+    model.config.quantization_config = settings

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -55,7 +56,11 @@ class Sharding:
     def __init__(self, model: Any, notices: Notices) -> None:
         self._model, self._notices = model, notices
         # The forward of each layer's experts, before transformers wraps it in a sum that suits its own shards.
-        self._stacks = {name: module.forward for name, module in model.named_modules() if is_unstacked_experts(module)}
+        self._stacks = {
+            name: functools.partial(type(module).forward, weakref.proxy(module))
+            for name, module in model.named_modules()
+            if is_unstacked_experts(module)
+        }
         for name, module in model.named_modules():
             if isinstance(module, Placeholder) or name in self._stacks:
                 _hide_parameters(module)

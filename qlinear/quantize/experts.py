@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qlinear.quantize.dispatch import refresh_forward
+
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # [experts, rows, columns]; each may have a "_bias" beside it
 
 
@@ -34,6 +36,12 @@ def slices_of(module: Any, name: str, stack: Tensor) -> Iterator[tuple[str, str,
             yield f"{index}.{projection}", role, values
 
 
+def expert_names(module: Any) -> list[str]:
+    """Of the layers that the stacks would become."""
+    projections = ["gate_proj"] * ("gate_up_proj" in module._parameters) + ["up_proj", "down_proj"]
+    return [f"{index}.{projection}" for index in range(len(module.down_proj)) for projection in projections]
+
+
 def expert_linears(module: nn.Module) -> dict[str, nn.Linear]:
     """Linear layers that share the module's memory, by the names that `unstack` gives them."""
     tensors: dict[str, dict[str, Tensor]] = {}
@@ -50,8 +58,16 @@ def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     return linear
 
 
-def unstack(module: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    """Replaces the module's stacked parameters with `layers`. It keeps its class, and so its activation."""
+def own_copy(linear: Any) -> nn.Linear:
+    """An expert that stays float, without its hold on the whole stack."""
+    tensors = {
+        role: one.detach().clone(memory_format=torch.contiguous_format) for role, one in linear.named_parameters()
+    }
+    return linear_from(**tensors)
+
+
+def unstack(module: Any, layers: Mapping[str, nn.Module]) -> None:
+    """Replaces the module's stacked parameters with `layers`. It inherits from its class, for the activation."""
     for name in stacked_parameters(module):
         delattr(module, name)
     for name, layer in layers.items():
@@ -59,12 +75,27 @@ def unstack(module: nn.Module, layers: Mapping[str, nn.Module]) -> None:
         if index not in module._modules:
             module.add_module(index, nn.Module().train(module.training))
         module.get_submodule(index).add_module(projection, layer.train(module.training))
-    module.forward = functools.partial(_forward, module)
-    module._is_hf_initialized = True  # type: ignore[assignment]  # or transformers would look for the parameters
+    module.__class__ = _unstacked_class(module.__class__)
+    refresh_forward(module)
+    module._is_hf_initialized = True  # or transformers would look for the parameters
 
 
 def is_unstacked_experts(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and "0" in module._modules
+
+
+@functools.cache
+def _unstacked_class(stacked: Any) -> type[nn.Module]:
+    """A forward set on the module itself would be a reference cycle, and keep the weights after `del model`."""
+
+    def reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
+        return _blank, (stacked,), module.__getstate__()
+
+    return type(stacked.__name__, (stacked,), {"forward": _forward, "__reduce_ex__": reduce})
+
+
+def _blank(stacked: Any) -> nn.Module:
+    return object.__new__(_unstacked_class(stacked))
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

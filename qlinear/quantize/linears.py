@@ -4,6 +4,7 @@ import sys
 
 from torch import Tensor, nn
 
+from qlinear.quantize.dispatch import unhooked_forward
 from qlinear.weight import real_tensor
 
 PLAIN_SUBCLASSES = ("FalconLinear",)  # transformers' own, whose forward computes just what nn.Linear's does
@@ -28,7 +29,7 @@ def weight_shape(module: nn.Module) -> tuple[int, int]:
 
 def has_own_forward(module: nn.Module, base: type[nn.Module]) -> bool:
     usual = type(module) if type(module).__name__ in PLAIN_SUBCLASSES else base
-    return getattr(module.forward, "__func__", None) is not usual.forward
+    return getattr(unhooked_forward(module), "__func__", None) is not usual.forward
 
 
 def float_weight(module: nn.Module) -> Tensor:

@@ -1,20 +1,21 @@
 """Which scheme each layer gets: a preset's name, or a user's TOML or JSON file."""
 
 import difflib
-import json
+import fnmatch
 import os
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qlinear.quantize.model import name_matches
-from qlinear.scheme import OPTIONS, Scheme, load_scheme, presets, tomllib
-from qlinear.textfiles import open_text
+from qlinear.scheme import OPTIONS, Scheme, given_options, load_scheme, presets
+from qlinear.textfiles import read_config
 
 PRESET_KEYS = ("weights", "activations", "activation_scope")  # so that a copy of a preset's file works too
 CHOICE_KEYS = ("scheme", "static_activations", *OPTIONS)
+
+Config = str | os.PathLike[str] | Scheme
+Patterns = str | Iterable[str]
 
 
 class Choice(NamedTuple):
@@ -38,11 +39,15 @@ class Rules:
         """The patterns of the rules that match, in order."""
         return [pattern for pattern, _ in self.layers if any(name_matches(name, pattern) for name in names)]
 
+    @property
+    def patterns(self) -> list[str]:
+        return [*self.skip, *(pattern for pattern, _ in self.layers)]
+
     def choice_for(self, pattern: str | None) -> Choice:
         return next((choice for one, choice in self.layers if one == pattern), self.default)
 
     def check_patterns(self, modules: Collection[str]) -> None:
-        for pattern in (*self.skip, *(pattern for pattern, _ in self.layers)):
+        for pattern in self.patterns:
             if not any(name_matches(name, pattern) for name in modules):
                 dots = pattern.count(".")
                 runs = {".".join(name.split(".")[-dots - 1 :]) for name in modules}
@@ -52,35 +57,40 @@ class Rules:
                 )
 
 
-def load_rules(config: str | os.PathLike[str], group_size: int | None = None, skip: Iterable[str] = ()) -> Rules:
-    """`group_size` replaces that of the file's own scheme, and `skip` adds to its list."""
-    overrides = {} if group_size is None else {"group_size": group_size}
-    if isinstance(config, str) and config in presets():
-        return Rules(Choice(load_scheme(config, **overrides)), [], list(skip))
+def name_matches(name: str, pattern: str) -> bool:
+    """Whether the pattern, with shell wildcards, is a run of the name's dotted parts."""
+    return bool(name) and fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def as_list(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def load_rules(config: Config, skip: Patterns = (), include: Patterns = (), **options: Any) -> Rules:
+    """`options` replace those of the file's own scheme. `skip` adds to its list, and `include` to its rules."""
+    if isinstance(config, str | os.PathLike) and config not in presets():
+        rules = _read_rules(config, given_options(options))
+    else:
+        rules = Rules(Choice(load_scheme(config, **options)), [], [])
+    rules.layers += [(pattern, rules.default) for pattern in as_list(include)]
+    rules.skip += as_list(skip)
+    return rules
+
+
+def _read_rules(config: str | os.PathLike[str], overrides: dict[str, Any]) -> Rules:
     if not (path := Path(config).expanduser()).exists() or path.is_dir():
         raise ValueError(
-            f"{str(config)!r} is neither a file nor a preset{_suggestion(str(config), presets())} The presets are "
-            + ", ".join(presets())
+            f"unknown scheme {str(config)!r}, which is neither a file nor a preset"
+            f"{_suggestion(str(config), presets())} The presets are {', '.join(presets())}"
         )
-    with open_text(path) as file:
-        text = file.read()
+    values = read_config(path)
     try:
-        values = json.loads(text, object_pairs_hook=_unique) if path.suffix.lower() == ".json" else tomllib.loads(text)
-        return _parse(values, overrides, list(skip))
+        return _parse(values, overrides)
     except (TypeError, ValueError) as error:
-        form = " (a config file is TOML, or JSON if its name ends in .json)" * ("Decode" in type(error).__name__)
-        raise ValueError(f"{path}: {error}{form}") from None
+        raise ValueError(f"{path}: {error}") from None
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would keep only the last of a repeated key."""
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} is given {count} times")
-    return dict(pairs)
-
-
-def _parse(values: Any, overrides: dict[str, Any], skip: list[str]) -> Rules:
+def _parse(values: Any, overrides: dict[str, Any]) -> Rules:
     _check_keys(values, (*CHOICE_KEYS, *PRESET_KEYS, "skip", "layers"))
     if any(key in values for key in PRESET_KEYS):
         values = values | {"scheme": _preset_with(values)}
@@ -94,7 +104,7 @@ def _parse(values: Any, overrides: dict[str, Any], skip: list[str]) -> Rules:
         if not rule.get("match"):
             raise ValueError('each of the layers needs a pattern, such as match = "down_proj"')
         rules += [(pattern, _choice(rule, default)) for pattern in _patterns(rule, "match")]
-    return Rules(default, rules, _patterns(values, "skip") + skip)
+    return Rules(default, rules, _patterns(values, "skip"))
 
 
 def _preset_with(values: dict[str, Any]) -> str:

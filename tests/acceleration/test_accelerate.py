@@ -8,9 +8,9 @@ import warnings
 import pytest
 import torch
 import transformers
-from acceleration.twins import GREEDY, assert_follows, cache_of, generate, pair
 
 import qlinear
+from acceleration.twins import GREEDY, assert_follows, cache_of, generate, pair
 from checkpoints import TOKENS, assert_same_layers, distance, float_model, logits
 from qlinear.acceleration.replay import span_for
 

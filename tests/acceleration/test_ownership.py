@@ -8,9 +8,9 @@ import weakref
 
 import pytest
 import torch
-from acceleration.twins import assert_follows, cache_of, generate, pair
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from acceleration.twins import assert_follows, cache_of, generate, pair
 from checkpoints import TOKENS, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")

@@ -8,7 +8,6 @@ import warnings
 import pytest
 import torch
 import transformers
-from acceleration.twins import assert_follows, cache_of, generate, pair
 from torch import nn
 from transformers import masking_utils
 from transformers.integrations import sdpa_attention
@@ -16,6 +15,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama as llama
 
 import qlinear
+from acceleration.twins import assert_follows, cache_of, generate, pair
 from checkpoints import TOKENS, distance, float_model, logits
 from qlinear.acceleration import model as acceleration
 from qlinear.acceleration.eligibility import model_obstacle

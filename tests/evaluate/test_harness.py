@@ -183,7 +183,7 @@ def test_the_model_type_finds_its_device_and_keeps_a_quantized_head(home, tmp_pa
     from qlinear.evaluate.model import QlinearLM
 
     expected = float_model()
-    qlinear.quantize_model(expected, "w8a16", group_size=64)
+    qlinear.quantize_model(expected, "w8a16", group_size=64, include="lm_head")
     expected.config.tie_word_embeddings = True  # as some tools leave it; the harness ties weights after loading
     expected.save_pretrained(tmp_path)
     add_tokenizer(tmp_path)
@@ -197,3 +197,31 @@ def test_logits_of_an_encoder_decoder_model():
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)).eval()
     expected = model(torch.tensor([[5, 6, 7]]), decoder_input_ids=torch.tensor([[0, 5, 6]])).logits[0, :-1]
     torch.testing.assert_close(next(logits_of(model, [[5, 6, 7]])), expected)
+
+
+def scores(capsys):
+    return re.findall(r"word_perplexity\W+([\d.]+)", capsys.readouterr().out)
+
+
+def test_a_cache_never_gives_one_model_the_score_of_another(home, tmp_path, capsys):
+    flags = ["--data-dir", str(home / "data"), "--tasks", "wikitext", "--device", "cpu"]
+
+    def score(*own):
+        main(["eval", str(tmp_path / "model"), *flags, "--use_cache", str(tmp_path / "cache"), *own])
+        return scores(capsys)[-1]
+
+    shutil.copytree(home / "float", tmp_path / "model")
+    first, quantized = score(), score("--scheme", "w4a16")
+    assert score() == first != quantized and len(list(tmp_path.glob("cache*"))) == 2
+    float_model(max_position_embeddings=512).save_pretrained(tmp_path / "model")
+    assert score() != first
+
+
+def test_eval_chooses_layers_as_quantize_does(home, tmp_path, capsys):
+    (tmp_path / "layers.toml").write_text('scheme = "w4a16"\ngroup_size = 64\n[[layers]]\nmatch = "lm_head"')
+    choice = ["--config", str(tmp_path / "layers.toml"), "--skip", "self_attn", "--device", "cpu"]
+    main(["quantize", str(home / "float"), str(tmp_path / "out"), *choice])
+    main(command(home, "--tasks", "wikitext", "--device", "cpu", model=tmp_path / "out"))
+    expected = scores(capsys)
+    main(command(home, "--tasks", "wikitext", *choice, model="float"))
+    assert scores(capsys) == expected and expected

@@ -17,7 +17,7 @@ from qlinear.formats.files import TensorFiles
 from qlinear.formats.packed import PackedLayer, packed_settings
 from qlinear.formats.registry import SAVE_FORMATS, reader_for, stored_tensors, write_in
 from qlinear.formats.settings import Settings
-from qlinear.formats.shards import new_folder, write_shards
+from qlinear.formats.shards import write_shards
 from qlinear.formats.source import LayerSource
 from qlinear.formats.stored import StoredModule, UnfitError
 from qlinear.notices import Notices
@@ -138,18 +138,6 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path):
     write_shards(tmp_path, tensors.items())
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), tensors, rtol=0, atol=0)
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
-
-
-def test_a_folder_appears_whole_or_not_at_all(tmp_path):
-    with pytest.raises(KeyboardInterrupt), new_folder(tmp_path / "out") as folder:
-        (folder / "half").touch()
-        raise KeyboardInterrupt
-    assert not list(tmp_path.iterdir())
-    with new_folder(tmp_path / "out") as folder:
-        (folder / "whole").touch()
-    with pytest.raises(FileExistsError), new_folder(tmp_path / "out"):
-        pass
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "whole"]
 
 
 @pytest.mark.parametrize(

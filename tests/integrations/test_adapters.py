@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import transformers
 from torch import nn
 
 import qlinear
-from checkpoints import TOKENS, Folder, as_gptq, distance, float_model, gptq_config, logits, quantized_layers
+from architectures import run, tiny_model
+from checkpoints import TOKENS, Folder, as_gptq, distance, failure, float_model, gptq_config, logits, quantized_layers
 from qlinear import QuantLinear
 
 peft = pytest.importorskip("peft")
@@ -20,13 +22,15 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:qlinear.*Hopper GPU and the sm_90a build",
     "ignore:qlinear.*quantized experts take no adapter",
     "ignore:qlinear.*computes with QuantLinear.weight",  # as a safe merge does before it is refused
+    "ignore:qlinear.*these weights stay float.*conv1d",
+    "ignore:qlinear.*these weights stay float.*visual",
     "ignore:The following (rank|alpha)_pattern keys",
 )
 
 
-def load(path, device, scheme=None):
+def load(path, device, scheme=None, **keywords):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    return qlinear.from_pretrained(path, scheme, device_map=device, dtype=dtype)
+    return qlinear.from_pretrained(path, scheme, device_map=device, dtype=dtype, **keywords)
 
 
 def gptq_folder(path, kind="llama"):
@@ -63,7 +67,7 @@ def test_the_loss_falls_in_every_scheme(tmp_path, device, scheme):
     model = load(tmp_path, device, scheme)
     layers, before = quantized_layers(model), logits(model)
     tuned = peft.get_peft_model(model, lora())
-    assert {name for name in layers if not hasattr(model.get_submodule(name), "lora_A")} == {"lm_head"}
+    assert all(hasattr(model.get_submodule(name), "lora_A") for name in layers)
     assert all(type(layer) is QuantLinear for layer in layers.values())
     losses = train(tuned, 12)
     assert losses[-1] < 0.75 * losses[0]
@@ -130,8 +134,7 @@ def test_an_adapter_of_float_experts_needs_them_float(tmp_path):
     original.save_pretrained(tmp_path / "base")
     tuned = peft.get_peft_model(original, lora(init_lora_weights=False))
     tuned.save_pretrained(tmp_path / "adapter")
-    with pytest.warns(UserWarning, match="stay float"):
-        whole, partly = (qlinear.from_pretrained(tmp_path / "base", "w8a16", skip=skip) for skip in ([], ["experts"]))
+    whole, partly = (qlinear.from_pretrained(tmp_path / "base", "w8a16", skip=skip) for skip in ([], ["experts"]))
     with pytest.raises(ValueError, match=r"target_parameters for them: down_proj, gate_up_proj.*skip="):
         peft.PeftModel.from_pretrained(whole, tmp_path / "adapter")
     assert distance(logits(peft.PeftModel.from_pretrained(partly, tmp_path / "adapter")), logits(tuned)) < 0.02
@@ -140,13 +143,19 @@ def test_an_adapter_of_float_experts_needs_them_float(tmp_path):
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_a_quantized_head_takes_an_adapter_but_no_full_training(tmp_path):
     float_model().save_pretrained(tmp_path / "base")
-    tuned = peft.get_peft_model(load(tmp_path / "base", "cpu", "w4a16"), lora(target_modules=["lm_head"]))
+    tuned = peft.get_peft_model(
+        load(tmp_path / "base", "cpu", "w4a16", include="lm_head"), lora(target_modules=["lm_head"])
+    )
     train(tuned, 2)
     tuned.save_pretrained(tmp_path / "adapter")
-    reloaded = peft.PeftModel.from_pretrained(load(tmp_path / "base", "cpu", "w4a16"), tmp_path / "adapter")
+    reloaded = peft.PeftModel.from_pretrained(
+        load(tmp_path / "base", "cpu", "w4a16", include="lm_head"), tmp_path / "adapter"
+    )
     assert torch.equal(logits(reloaded), logits(tuned))
     with pytest.raises(ValueError, match=r"frozen: lm_head\. .*skip="):
-        peft.get_peft_model(load(tmp_path / "base", "cpu", "w4a16"), lora(modules_to_save=["lm_head"]))
+        peft.get_peft_model(
+            load(tmp_path / "base", "cpu", "w4a16", include="lm_head"), lora(modules_to_save=["lm_head"])
+        )
 
 
 def test_any_module_takes_adapters(device):
@@ -213,16 +222,57 @@ print(peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")))
     assert "lora.Linear" in shown and "QuantLinear" in shown
 
 
-def test_an_adapter_in_the_models_folder_is_reported_and_can_be_added(tmp_path):
+def folder_with_an_adapter(path):
     model = float_model()
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(path)
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
-    adapted.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="also holds an adapter"):
-        loaded = load(tmp_path, "cpu", "w8a16")
-    assert distance(logits(loaded), logits(adapted)) > 0.1
+    adapted.save_pretrained(path)
+    return adapted
+
+
+def test_an_adapter_in_the_models_folder_takes_effect_once(tmp_path):
+    expected, loaded = logits(folder_with_an_adapter(tmp_path)), load(tmp_path, "cpu", "w8a16")
+    assert distance(logits(loaded), expected) < 0.03
     loaded.load_adapter(str(tmp_path))
-    assert distance(logits(loaded), logits(adapted)) < 0.03
+    assert distance(logits(loaded), expected) < 0.03
+
+
+@pytest.mark.parametrize("command", ["quantize", "pack"])
+def test_commands_do_not_leave_an_adapter_out(tmp_path, command):
+    folder_with_an_adapter(tmp_path / "in")
+    assert "merge_and_unload" in failure(command, tmp_path / "in", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("through", ["peft", "transformers"])
+def test_a_text_adapter_takes_effect_or_is_refused(tmp_path, through):
+    def adapted(model):
+        if through == "peft":
+            return peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
+        model.load_adapter(str(tmp_path / "adapter"))
+        return model
+
+    tiny_model("Qwen3_5ForConditionalGeneration").float().save_pretrained(tmp_path / "base")
+    text = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    tuned = peft.get_peft_model(text, lora(target_modules=["down_proj"], init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+
+    whole = load(tmp_path / "base", "cpu", "w8a16")
+    before = run(whole)
+    with pytest.raises(ValueError, match="model_class=AutoModelForCausalLM"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found missing adapter keys")
+        adapted(whole)
+    assert torch.equal(run(whole), before) and distance(before, run(tuned)) > 0.1
+    with pytest.warns(UserWarning, match="does not use some tensors.*visual"):
+        chosen = load(tmp_path / "base", "cpu", "w8a16", model_class=transformers.AutoModelForCausalLM)
+    assert distance(run(adapted(chosen)), run(tuned)) < 0.03
+
+
+def test_an_adapters_own_layers_are_not_quantized():
+    tuned = peft.get_peft_model(float_model(), lora(init_lora_weights=False))
+    expected, report = logits(tuned), qlinear.quantize_model(tuned, "w8a16")
+    assert len(report.converted) == 14 and all(name.endswith(".base_layer") for name in report.converted)
+    assert distance(logits(tuned), expected) < 0.03
 
 
 def test_the_model_within_a_peft_model_is_saved_only_once_unloaded(tmp_path):

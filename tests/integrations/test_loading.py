@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ from qlinear.integrations import filling
 pytestmark = pytest.mark.filterwarnings(
     "error:qlinear",
     "ignore:qlinear.*Hopper GPU and the sm_90a build",
-    "ignore:qlinear.*these weights stay float.*(gate|router).weight",
+    "ignore:qlinear. plain transformers cannot read",
     "ignore:qlinear.*are saved as groups of 64",
 )
 
@@ -156,14 +157,6 @@ def test_a_quantized_head_wins_over_a_tied_config(tmp_path):
     assert Folder(tmp_path / "converted").config["tie_word_embeddings"] is False
 
 
-def test_kv_cache_scales_are_dropped_with_one_notice(tmp_path):
-    folder = gptq_folder(tmp_path)
-    folder.tensors |= {f"model.layers.0.self_attn.{name}_scale": torch.ones(1) for name in "kv"}
-    with pytest.warns(UserWarning, match="KV cache .*k_scale.*v_scale") as caught:
-        folder.check(qlinear.from_pretrained(folder.write()))
-    assert len(caught) == 1
-
-
 def test_keywords_reach_transformers(tmp_path):
     folder = gptq_folder(tmp_path, kind="gpt_neox")
     transformers.GenerationConfig(max_new_tokens=7).save_pretrained(tmp_path)
@@ -190,15 +183,6 @@ def test_quantizing_while_loading_equals_quantizing_afterwards(tmp_path, device,
         assert_same_layers(model, expected)
         assert model.state_dict().keys() == expected.state_dict().keys()
         assert torch.equal(logits(model), logits(expected))
-
-
-def test_layers_that_stay_float_while_loading_are_reported(tmp_path):
-    float_model("qwen3_moe").save_pretrained(tmp_path)
-    with pytest.warns(
-        UserWarning, match=r"stay float .*layers.0.mlp.gate.weight, .*layers.1.mlp.gate.weight$"
-    ) as caught:
-        qlinear.from_pretrained(tmp_path, "w4a16")
-    assert len(caught) == 1
 
 
 def test_every_scheme_quantizes_while_loading(tmp_path, scheme):
@@ -363,7 +347,52 @@ import sys
 assert "transformers" in {first!r} or "transformers" not in sys.modules
 from transformers import AutoModelForCausalLM
 config = {{"quant_method": "qlinear", "scheme": "w8a16"}}
-print(AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=config).lm_head)
+print(AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=config).model.layers[0].mlp)
 """
     command = [sys.executable, "-c", script, tmp_path]
     assert "w8a16" in subprocess.check_output(command, text=True, cwd=Path(qlinear.__file__).parents[1])
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("route", ["quantized", "while loading", "in place"])
+def test_deleting_a_model_frees_it_without_the_collector(tmp_path, kind, route):
+    gptq_folder(tmp_path, kind=kind) if route == "quantized" else float_model(kind).save_pretrained(tmp_path)
+    gc.disable()
+    try:
+        if route == "in place":
+            qlinear.quantize_model(model := float_model(kind))
+        else:
+            model = qlinear.from_pretrained(tmp_path, "w4a16")
+        model.generate(TOKENS, max_new_tokens=2)
+        tensors = [weakref.ref(tensor) for tensor in (*model.parameters(), *model.buffers())]
+        del model
+        assert not any(tensor() is not None for tensor in tensors)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("prefixed", [False, True])
+def test_an_embedding_model_needs_no_head(tmp_path, prefixed):
+    original = float_model()
+    (original if prefixed else original.model).save_pretrained(tmp_path / "in")
+    folder = Folder(tmp_path / "in")
+    folder.config["architectures"] = ["LlamaForCausalLM"]
+    if prefixed:
+        del folder.tensors["lm_head.weight"]
+        (folder.path / "modules.json").write_text("[]")
+    qlinear.quantize_checkpoint(folder.write(), tmp_path / "out", "w8a16", group_size=64)
+    for model in (qlinear.from_pretrained(folder.path, "w8a16"), qlinear.from_pretrained(tmp_path / "out")):
+        assert type(model) is transformers.LlamaModel and len(quantized_layers(model)) == 14
+        assert distance(model(TOKENS)[0].detach(), original.model(TOKENS)[0].detach()) < 0.02
+
+
+def test_a_scale_for_the_input_of_a_float_layer_is_set_aside(tmp_path):
+    folder = Folder.quantized(tmp_path, ct_config(), as_packed_ct)
+    folder.tensors["lm_head.input_scale"] = torch.ones(1)
+    with pytest.warns(UserWarning, match="activations stay 16-bit where the weights are float"):
+        folder.check(qlinear.from_pretrained(folder.write()))
+
+
+def test_a_class_that_is_none_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="model_class must be"):
+        qlinear.from_pretrained(tmp_path, model_class="AutoTokenizer")

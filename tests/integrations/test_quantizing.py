@@ -23,6 +23,7 @@ from checkpoints import (
     quantized_layers,
 )
 from qlinear.cli import main
+from qlinear.integrations.tokenizing import load_tokenizer
 from qlinear.quantize.rules import load_rules
 from qlinear.scheme import presets
 
@@ -63,7 +64,7 @@ def test_every_preset_gives_what_quantizing_in_memory_gives(tmp_path, name):
 def test_calibration_beats_rounding_on_every_architecture(tmp_path, device, kind, monkeypatch):
     original, tokenizer = source(tmp_path, kind), add_tokenizer(tmp_path / "in")
     # For Qwen2, transformers would read the tokenizer's file as one of Qwen's own kind.
-    monkeypatch.setattr("qlinear.integrations.quantizing.load_tokenizer", lambda *_: tokenizer)
+    monkeypatch.setattr("qlinear.integrations.quantizing.load_tokenizer", lambda *_, **__: tokenizer)
     (rounded, plain), (summary, calibrated) = (
         quantize(tmp_path, out=out, group_size=64, device=device, **keywords)
         for out, keywords in (("a", {}), ("b", CALIBRATED))
@@ -93,7 +94,7 @@ def test_calibration_gives_static_scales_where_the_scheme_needs_them(tmp_path, d
 
 def test_an_expert_that_gets_no_token_is_rounded_and_reported(tmp_path):
     source(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=1)
-    summary, model = quantize(tmp_path, calibration=["t5 " * 40], samples=1, seq_len=40)
+    summary, model = quantize(tmp_path, calibration=["t5 t6 " * 20], samples=1, seq_len=40)
     assert "no calibration token reached these" in str(summary) and len(quantized_layers(model)) == 2 * (4 + 24)
 
 
@@ -148,6 +149,7 @@ def test_a_copy_of_a_preset_is_a_config_file(name):
         ('scheme = "w8a8-int8"\nstatic_activations = true', "needs calibration text"),
         ('scheme = "w4a16"\nskip = "layers"', "no layer is left"),
         ("group_size = 64", "needs a scheme"),
+        pytest.param("skip = " + "[" * 5000, "nested deeper than the limit", id="deep"),
         ("scheme: w4a16", "a config file is TOML"),
     ],
 )
@@ -163,15 +165,16 @@ def test_the_command_shows_its_plan_and_then_its_summary(tmp_path, capsys):
     main([*command, "--dry-run"])
     plan = capsys.readouterr().out
     assert not (tmp_path / "out").exists() and "Dry run" in plan
-    main(command)
-    summary = capsys.readouterr().out
+    main([*command, "--layers"])
+    summary, errors = capsys.readouterr()
+    assert "qlinear:" not in errors and summary.splitlines()[-1].startswith("Warning: ")
     for shown in (plan, summary):
         assert "do not divide K = 192, so these layers get groups of 64" in shown
         assert "do not divide K = 200, so these layers get one scale per channel" in shown
-        assert "vLLM: its W4A8 FP8 needs groups of 128" in shown and "names it: lm_head" in shown
+        assert "vLLM: its W4A8 FP8 needs groups of 128" in shown and "to quantize it): lm_head" in shown
     before, after = ((tmp_path / name / "model.safetensors").stat().st_size / 2**20 for name in ("in", "out"))
     assert f"{before:.1f} MiB -> {after:.1f} MiB" in summary and f"{before:.1f} MiB -> about {after:.1f} MiB" in plan
-    assert "weight error" in summary and "weight error" not in plan
+    assert "weight error" in summary and FIRST not in plan.partition("Warning")[0].partition("vLLM")[0]
     assert {path.name for path in (tmp_path / "in").iterdir()} == {path.name for path in (tmp_path / "out").iterdir()}
     assert "quantized already" in failure("quantize", tmp_path / "out", tmp_path / "again")
 
@@ -219,15 +222,9 @@ def test_a_nan_weight_is_refused_by_name(tmp_path, keywords):
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
-def test_a_folder_that_cannot_be_replaced_is_refused_before_the_work(tmp_path, monkeypatch):
+def test_a_folder_that_is_no_output_is_not_overwritten(tmp_path):
     source(tmp_path)
     (tmp_path / "out").mkdir()
-    with monkeypatch.context() as patch:
-        patch.setattr(os.path, "ismount", lambda path: path == tmp_path / "out")
-        assert "mount point" in failure("quantize", tmp_path / "in", tmp_path / "out", "--dry-run")
-    with monkeypatch.context() as patch:
-        patch.chdir(tmp_path / "out")
-        assert "current folder" in failure("quantize", tmp_path / "in", ".")
     (tmp_path / "out" / "config.json").write_text('{"quantization_config": null}')
     assert "not a quantized checkpoint" in failure("quantize", tmp_path / "in", tmp_path / "out", "--overwrite")
 
@@ -333,7 +330,7 @@ def test_obstacles_to_serving(tmp_path, kind, text, obstacle):
 
 def test_an_expert_without_its_static_scale_is_an_obstacle_to_serving(tmp_path):
     source(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=1)
-    summary, model = quantize(tmp_path, "fp8-tensor", calibration=["t5 " * 40], samples=1, seq_len=40)
+    summary, model = quantize(tmp_path, "fp8-tensor", calibration=["t5 t6 " * 20], samples=1, seq_len=40)
     assert "vLLM: it stacks a block's experts" in str(summary)
     for name, layer in quantized_layers(model).items():
         assert summary.layers[name].target.static == (layer.input_range is not None)
@@ -342,8 +339,7 @@ def test_an_expert_without_its_static_scale_is_an_obstacle_to_serving(tmp_path):
 def test_a_router_within_a_module_of_its_own_stays_float(tmp_path):
     with mock.patch.dict(CONFIGS, hunyuan_v1_moe=CONFIGS["qwen3_moe"] | {"moe_topk": 2}):
         source(tmp_path, "hunyuan_v1_moe")
-    with pytest.warns(UserWarning, match=r"stay float \(an MoE router\)"):
-        on_the_fly = qlinear.from_pretrained(tmp_path / "in", "w8a16")
+    on_the_fly = qlinear.from_pretrained(tmp_path / "in", "w8a16")
     for model in (on_the_fly, quantize(tmp_path, "w8a16")[1]):
         assert type(model.get_submodule("model.layers.0.mlp.gate.wg")) is torch.nn.Linear and quantized_layers(model)
 
@@ -364,16 +360,25 @@ def test_a_source_that_would_give_an_unloadable_folder_is_refused(tmp_path, kind
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.filterwarnings("ignore:qlinear.*also holds an adapter")
-def test_what_is_not_copied_is_named(tmp_path):
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"])
+def test_no_float_tensor_may_hold_nan_or_infinity(tmp_path, name, value, capsys):
     source(tmp_path)
-    for name in ("1_Pooling", ".git"):
-        (tmp_path / "in" / name).mkdir()
-    for name in ("adapter_config.json", "mtp.safetensors", "notes.txt"):
-        (tmp_path / "in" / name).write_text("{}")
-    summary, _ = quantize(tmp_path, group_size=64)
-    assert list(summary.notices.values()) == [left := ["1_Pooling", "adapter_config.json", "mtp.safetensors"]]
-    assert (tmp_path / "out" / "notes.txt").exists() and not any((tmp_path / "out" / name).exists() for name in left)
+    quantize(tmp_path)
+    for folder in (Folder(tmp_path / "in"), Folder(tmp_path / "out")):
+        folder.tensors[name].view(-1)[5] = value
+        folder.write()
+    assert f"{name} holds NaN or infinity" in failure("quantize", tmp_path / "in", tmp_path / "new")
+    assert f"{name} holds NaN or infinity" in failure("pack", tmp_path / "out", tmp_path / "new")
+    assert failure("inspect", tmp_path / "out") == 1 and f"{name} holds NaN" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_calibration_finds_a_processors_chat_template(tmp_path, file):
+    add_tokenizer(tmp_path)
+    (tmp_path / file).write_text('{"chat_template": "t7 {{ messages[0].content }}"}')
+    chat = [{"role": "user", "content": "t8"}]
+    assert load_tokenizer(str(tmp_path)).apply_chat_template(chat, tokenize=False) == "t7 t8"
 
 
 def test_a_dry_run_refuses_to_calibrate_an_encoder_decoder(tmp_path):

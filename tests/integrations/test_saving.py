@@ -1,15 +1,17 @@
 import contextlib
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import qlinear
 from checkpoints import (
@@ -60,7 +62,8 @@ def test_every_scheme_saves_as_compressed_tensors(tmp_path, device, scheme):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_architectures_keep_the_names_of_their_checkpoints(tmp_path, kind, original_names):
     float_model(kind).save_pretrained(tmp_path / "float")
-    with pytest.warns(UserWarning, match="random weights") if kind in ("gpt2", "gpt_oss") else contextlib.nullcontext():
+    unread = kind in ("gpt2", "gpt_oss", "falcon")
+    with pytest.warns(UserWarning, match="plain transformers") if unread else contextlib.nullcontext():
         check_reload(quantized(kind, group_size=64), tmp_path / "out", save_original_format=original_names)
     before, after = (
         {name.rpartition(".")[0] for name in load_file(tmp_path / part / "model.safetensors")}
@@ -97,15 +100,17 @@ def test_a_short_last_group_is_saved_as_smaller_groups(tmp_path):
             "gptq format: compressed-tensors cannot hold .*q_proj exactly, since it has act-order",
             "gptq",
         ),
-        ({"zeros": torch.float16}, "packed format, which only qlinear loads: .*zero points", None),
+        ({"zeros": torch.float16}, "packed format, which .* only qlinear loads: .*zero points", None),
         ({"act_order": True, "scheme": "w4a8-int8"}, "packed format, .*act-order.*8-bit activations", None),
     ],
 )
 def test_another_format_steps_in_and_is_named(tmp_path, options, notice, method):
     model = quantized(group_size=64, skip="1.mlp")
     model.set_submodule(FIRST, make_case(128, 128, "cpu", group_size=32, **options).layer)
-    with pytest.warns(UserWarning, match=notice):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         check_reload(model, tmp_path)
+    assert re.search(notice, str(caught[-1].message))
     assert settings_in(tmp_path).get("quant_method") == method
     model.hf_quantizer.save_format = "compressed-tensors"
     with pytest.raises(ValueError, match="cannot hold"):
@@ -119,12 +124,11 @@ def test_saving_leaves_a_shared_config_alone(tmp_path):
     assert not hasattr(config, "quantization_config") and model.config is model.model.config
 
 
-def test_a_model_whose_inner_part_was_quantized_saves_packed(tmp_path):
-    model = float_model()
-    qlinear.quantize_model(model.model)
-    check_reload(model, tmp_path)
-    with pytest.raises(ValueError, match="quant_method"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+def test_buffers_that_were_saved_as_they_are_still_load(tmp_path):
+    model = quantized()
+    model.config.save_pretrained(tmp_path)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    assert torch.equal(logits(qlinear.from_pretrained(tmp_path)), logits(model))
 
 
 def test_an_inner_model_saves_portably_too(tmp_path):
@@ -134,11 +138,10 @@ def test_an_inner_model_saves_portably_too(tmp_path):
     assert settings_in(tmp_path)["quant_method"] == "compressed-tensors"
 
 
-def test_quantizing_a_mere_part_of_a_model_warns_about_saving(tmp_path):
-    model = float_model()
-    with pytest.warns(UserWarning, match="only a part of a transformers model"):
-        qlinear.quantize_model(model.model.layers)
-    check_reload(model, tmp_path)
+def test_a_state_dict_is_what_gets_saved(tmp_path):
+    model, other = quantized(group_size=64), quantized(group_size=64)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert torch.equal(logits(qlinear.from_pretrained(tmp_path)), logits(other))
 
 
 def test_any_generation_config_that_loads_can_be_saved(tmp_path):
@@ -146,14 +149,6 @@ def test_any_generation_config_that_loads_can_be_saved(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.6}')
     check_reload(qlinear.from_pretrained(tmp_path), tmp_path)
     assert json.loads((tmp_path / "generation_config.json").read_text())["temperature"] == 0.6
-
-
-def test_a_file_that_hides_newer_shards_is_reported(tmp_path):
-    model = quantized(group_size=64)
-    model.save_pretrained(tmp_path)
-    model.save_pretrained(tmp_path, max_shard_size="100KB")
-    with pytest.warns(UserWarning, match="the shards beside it are not"):
-        qlinear.from_pretrained(tmp_path)
 
 
 def test_a_checkpoint_can_be_saved_over_itself(tmp_path, monkeypatch):

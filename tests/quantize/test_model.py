@@ -1,12 +1,14 @@
 import copy
 import warnings
 
+import accelerate
 import pytest
 import torch
 import transformers
 from torch import nn
 
-from checkpoints import float_model, logits
+import qlinear
+from checkpoints import TOKENS, assert_same_layers, float_model, logits
 from qlinear import QuantLinear, quantize_model
 from qlinear.quantize.experts import expert_linears, unstack
 
@@ -85,10 +87,10 @@ def test_stacked_experts_become_single_layers_that_compute_the_same(kind):
 
 def test_experts_are_converted_unless_skipped():
     model = float_model("qwen3_moe")
-    report = quantize_model(model, "w8a16", skip=["layers.1.mlp.experts.*.down_proj", "self_attn", "lm_head"])
+    report = quantize_model(model, "w8a16", skip=["layers.1.mlp.experts", "self_attn", "lm_head"])
     assert len(report.converted) == 12 and report.skipped["model.layers.1.mlp.experts"] == "named in skip"
     assert isinstance(model.get_submodule("model.layers.0.mlp.experts.3.gate_proj"), QuantLinear)
-    assert "model.layers.0.mlp.gate.weight" in report.skipped
+    assert report.skipped["model.layers.0.mlp.gate.weight"] == "an MoE router"
 
 
 @pytest.mark.parametrize("router", ["gate", "gate.wg", "router", "router.layer", "shared_expert_gate"])
@@ -182,3 +184,22 @@ def test_errors_come_before_any_change():
     with pytest.raises(TypeError, match="from_float"):
         quantize_model(model["good"])
     assert all(type(module) is nn.Linear for module in model.values())
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("hooks", ["dispatch", "offload"])
+def test_a_dispatched_model_is_converted(tmp_path, device, kind, hooks):
+    expected = float_model(kind).to(device, torch.bfloat16)
+    model = copy.deepcopy(expected)
+    if hooks == "offload":
+        accelerate.cpu_offload(model, torch.device(device))
+    else:
+        parts = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+        places = dict.fromkeys(parts, 0 if device == "cuda" else "cpu") | {"model.layers.1": "disk"}
+        accelerate.dispatch_model(model, places, offload_dir=tmp_path / "aside")
+    assert quantize_model(model, group_size=64).converted == quantize_model(expected, group_size=64).converted
+    assert model.model.layers[1].self_attn.q_proj.codes.is_meta
+    tokens = TOKENS.to(device)
+    assert torch.equal(model(tokens).logits, expected(tokens).logits)
+    model.save_pretrained(tmp_path / "out")
+    assert_same_layers(qlinear.from_pretrained(tmp_path / "out"), expected)

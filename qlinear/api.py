@@ -1,0 +1,54 @@
+"""`qlinear.quantize_model`."""
+
+from typing import Any
+
+from torch import nn
+
+from qlinear.integrations.registration import transformers_is_recent
+from qlinear.quantize.anatomy import transformers_models
+from qlinear.quantize.linears import linear_base
+from qlinear.quantize.model import Report, convert_layers
+from qlinear.quantize.rules import Config, Patterns, load_rules
+from qlinear.quantize.targets import select_layers
+from qlinear.sharded import is_sharded
+
+
+def quantize_model(
+    model: nn.Module, scheme: Config = "w4a16", *, skip: Patterns = (), include: Patterns = (), **options: Any
+) -> Report:
+    """Replaces the nn.Linear, Conv1D and MoE experts of `model` with QuantLinear, in place.
+
+    Of a transformers model it takes the blocks. The head, vision towers and MoE routers stay float unless named.
+
+    Args:
+        model: any module. Layers stay on their devices.
+        scheme: a preset's name, or a TOML or JSON file that gives schemes to layers.
+        skip: modules to leave float, with all that they hold. Each is a run of a name's dotted parts,
+            and may use shell wildcards: "down_proj", "mlp.gate", "model.layers.0", "*.layers.3?".
+        include: modules to quantize that would otherwise stay float, such as "lm_head".
+        options: such as `group_size` (-1: per channel); they override the scheme's.
+
+    Bad weights raise an error before anything is replaced.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if linear_base(model):
+        raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_float(layer)")
+    if is_sharded(model):
+        raise ValueError(
+            "the model is sharded over several processes, and a shard alone would get other scales than the whole "
+            "layer. Quantize it as it loads: qlinear.from_pretrained(name, scheme=..., distributed_config=...)"
+        )
+    rules, inner = load_rules(scheme, skip, include, **options), dict(transformers_models(model))
+    integrated = bool(inner) and transformers_is_recent()
+    if integrated:
+        from qlinear.integrations.naming import SaveNames
+        from qlinear.integrations.quantizer import attach_quantizer
+
+    selection = select_layers(model, rules, SaveNames(model).stored if integrated and "" in inner else str)
+    selection.require_dynamic()
+    report = convert_layers(model, selection, rules.default.scheme)
+    for one in inner.values() if integrated and report.converted else ():
+        attach_quantizer(one)
+    selection.notices.warn()
+    return report
