@@ -7,7 +7,7 @@ from torch import nn
 from qlinear.integrations.registration import transformers_is_recent
 from qlinear.quantize.anatomy import transformers_models
 from qlinear.quantize.linears import linear_base
-from qlinear.quantize.model import Report, convert_layers
+from qlinear.quantize.model import Report, convert_layers, require_finite
 from qlinear.quantize.rules import Config, Patterns, load_rules
 from qlinear.quantize.targets import select_layers
 from qlinear.sharded import is_sharded
@@ -47,8 +47,12 @@ def quantize_model(
 
     selection = select_layers(model, rules, SaveNames(model).stored if integrated and "" in inner else str)
     selection.require_dynamic()
+    for one in inner.values():
+        require_finite(one)
     report = convert_layers(model, selection, rules.default.scheme)
     for one in inner.values() if integrated and report.converted else ():
         attach_quantizer(one)
     selection.notices.warn()
+    if not report.converted:
+        selection.surprises().warn()
     return report

@@ -90,6 +90,11 @@ def require_no_nan(e4m3: Tensor) -> None:
         raise ValueError("NaN in values")
 
 
+def extremes(tensor: Tensor) -> Tensor:
+    """The least and the greatest value, which show any NaN or infinity without scratch of the tensor's size."""
+    return torch.stack(tensor.detach().aminmax()) if tensor.numel() and tensor.element_size() > 1 else torch.zeros(2)
+
+
 def real_tensor(tensor: Tensor, name: str) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")

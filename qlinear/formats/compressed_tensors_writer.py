@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from qlinear.formats.words import pack_words
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
 
+# Names without a block's number, such as the heads that another class puts on the same model.
+OUTSIDE_BLOCKS = r"(?!.*\b\d+\.)"
 NEGATIVE_SCALES = (
     "vLLM's W4A8 INT8 needs positive scales, so to serve with it, quantize the float model to w4a8-int8. These have "
     "negative ones"
@@ -77,6 +80,8 @@ class CompressedTensorsWriter(Writer):
         if len(groups) == 1:
             heads = filter(is_head, groups[0]["targets"])  # which are not of the class Linear in vLLM
             groups[0]["targets"] = ["Linear", *heads]
+            if not any(re.match(OUTSIDE_BLOCKS, name) for name in self._groups):
+                float_layers = [*float_layers, f"re:{OUTSIDE_BLOCKS}"]
         formats = {group["format"] for group in groups}
         return {
             "quant_method": "compressed-tensors",

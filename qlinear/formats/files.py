@@ -80,9 +80,15 @@ def open_weights(fetch: Fetch, names: Iterable[str]) -> TensorFiles | None:
     for name in filter(is_plain_name, names):
         if (path := fetch(name)) and not _is_superseded(path):
             return TensorFiles([path], path)
-        if path := fetch(name + INDEX_SUFFIX):
+        if path := next(filter(None, map(fetch, _indices_of(name))), None):
             return _open_shards(fetch, path)
     return None
+
+
+def _indices_of(name: str) -> list[str]:
+    """transformers puts a variant last in the name of its index."""
+    variant = re.fullmatch(r"model\.(.+)\.safetensors", name)
+    return [name + INDEX_SUFFIX, *([f"{WEIGHTS}.index.{variant[1]}.json"] if variant else [])]
 
 
 def _is_superseded(path: Path) -> bool:

@@ -52,11 +52,11 @@ def staged(target: Path, outdated: Callable[[Path], Iterable[Path]]) -> Iterator
 
     Given that folder, `outdated` says which of the target's files they replace, beside those of the same names.
     """
-    target = target.resolve()
+    label, target = Path(os.path.abspath(target)).name, target.resolve()  # noqa: PTH100
     target.parent.mkdir(parents=True, exist_ok=True)
     # Only its owner can enter this, and it lies on the target's file system.
     private = Path(tempfile.mkdtemp(PARTIAL, ".qlinear-", target if target.exists() else target.parent))
-    new, old = private / "new" / target.name, private / "old"
+    new, old = private / "new" / label, private / "old"  # a push to the hub takes its name from the folder
     try:
         with _terminating_gracefully():
             new.mkdir(parents=True)

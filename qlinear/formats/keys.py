@@ -29,7 +29,7 @@ PROVENANCE = "provider autoround_version model_name_or_path model_file_base_name
 # How the weights were found. GPTQModel's are also allowed in a `dynamic` rule.
 GPTQ_TUNING = """
     damp_percent damp_auto_increment static_groups true_sequential act_group_aware mse v2 v2_alpha gptaq foem hessian
-    fallback failsafe smooth smoother
+    fallback failsafe smooth smoother pack_impl hyb_act
     dataset tokenizer batch_size pad_token_id model_seqlen cache_block_outputs module_name_preceding_first_block
 """
 AUTO_ROUND_TUNING = """

@@ -18,6 +18,8 @@ from qlinear.notices import some_of
 from qlinear.quantize.experts import STACKS, is_unstacked_experts
 from qlinear.sharded import is_sharded
 
+STORED_ADAPTER = "checkpoint"  # the name of one that came in the model's folder
+
 
 def teach(tuner: Any) -> None:
     """Wraps the method of PEFT's BaseTuner that every way of adding or loading an adapter goes through."""
@@ -27,6 +29,13 @@ def teach(tuner: Any) -> None:
     def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *arguments: Any, **keywords: Any) -> Any:
         if not _layers(model):
             return inject(self, model, adapter_name, *arguments, **keywords)
+        stored = getattr(model, "peft_config", {}).get(STORED_ADAPTER)
+        if stored is not None and stored != self.peft_config[adapter_name]:
+            del vars(model)["peft_config"][adapter_name]
+            raise ValueError(
+                "this model came with an adapter in its folder, which another would switch off. Merge that one into "
+                f"the float model first, or drop it with model.delete_adapter({STORED_ADAPTER!r})"
+            )
         if is_sharded(model):
             raise ValueError(
                 "a quantized model that is sharded for tensor parallelism takes no adapter. "
@@ -56,12 +65,20 @@ def load_whole_adapter(load: Callable[..., Any], model: Any, *arguments: Any, **
         else:
             call = inspect.signature(load).bind(model, *arguments, **keywords)
             model.delete_adapter(call.arguments.get("adapter_name") or "default")
+            unwrap_if_unadapted(model)
         raise ValueError(
             f"the adapter was not loaded, since the model has no layer for some of its tensors{some_of(homeless)}. "
             "If it was trained on another class, load that one, as with qlinear.from_pretrained(..., "
             "model_class=AutoModelForCausalLM). If on layers that are quantized here, keep those float with skip=[...]"
         )
     return result
+
+
+def unwrap_if_unadapted(model: Any) -> None:
+    """Deleting the last adapter leaves PEFT's layers around the model's own."""
+    for name, module in list(model.named_modules()) if not getattr(model, "peft_config", None) else ():
+        if hasattr(module, "get_base_layer") and not name.endswith(".base_layer"):
+            model.set_submodule(name, module.get_base_layer())
 
 
 def _layers(model: nn.Module) -> dict[str, QuantLinear]:

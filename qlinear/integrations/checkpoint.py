@@ -56,7 +56,7 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **
 
 def has_adapter(checkpoint: Checkpoint) -> bool:
     """Whether one lies beside the weights, where plain transformers applies it."""
-    return checkpoint.fetch(ADAPTER_CONFIG) is not None
+    return (path := checkpoint.fetch(ADAPTER_CONFIG)) is not None and read_json(path) is not None
 
 
 def refuse_adapter(checkpoint: Checkpoint) -> None:

@@ -24,22 +24,31 @@ VOCABULARIES = (  # what transformers' tokenizers read
     *("merges.txt", "bpe.codes", "dict.txt", "prophetnet.tokenizer", "normalizer.json", "emoji.json", "byte_maps.json"),
     *("word_shape.json", "word_pronunciation.json"),
 )
+TOKENIZER = (*VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 NEEDED = (
-    *VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "audio_tokenizer_config.json"),
+    *(f"{place}{name}" for place in ("", "*_tokenizer/") for name in TOKENIZER),  # a processor may have several
+    *("audio_tokenizer_config.json", "spk_dict.pt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "*processor_config.json"),
     *("generation_config.json", "custom_generate/*.py", "custom_generate/requirements.txt"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
 MODEL_CARD = "README.md"
-PAPERS = (MODEL_CARD, "*LICEN[CS]E*", "[Ll]icen[cs]e*", "COPYING*", "NOTICE*", "Notice*", "USE_POLICY*")
-PAPER = re.compile(r"[\w-]+(\.(md|txt|rst|pdf))?")
+PAPERS = ("[Rr][Ee][Aa][Dd]*", "*[Ll][Ii][Cc][Ee][Nn]*", "COPYING*", "N[Oo][Tt][Ii][Cc][Ee]*", "USE_POLICY*")
+PAPER = re.compile(
+    r"readme\.md|((model[-_])?licen[cs]e([-_.](apache|mit|bsd|gpl|model|code|weights|agreement|\d+))*"
+    r"|copying|notice|use_policy)(\.(md|txt|rst|pdf))?",
+    re.IGNORECASE,
+)
 MODULE_FILES = ("config.json", "*_config.json", "model.safetensors", "pytorch_model.bin", *VOCABULARIES)
 PLAIN_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
 def needed_files(folder: Path) -> list[Path]:
     return sorted(_matching(folder, NEEDED))
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return bool(_matching(folder, TOKENIZER))
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
@@ -118,7 +127,7 @@ def _remote_code(checkpoint: Checkpoint, configs: list[dict[str, Any]]) -> Itera
         if path.suffix == ".py":
             beside = Path(name).parent
             waiting += [f"{beside / module.replace('.', '/')}.py" for module in get_relative_imports(path)]
-            for table in re.findall(r"(?i)vocab_files_names\s*=\s*\{(.*?)\}", path.read_text(), re.DOTALL):
+            for table in re.findall(r"(?i)vocab_files_names\b[^=\n]*=\s*\{(.*?)\}", path.read_text(), re.DOTALL):
                 waiting += re.findall(r""":\s*["'](.+?)["']""", table)
 
 

@@ -27,6 +27,7 @@ from qlinear.quantize.experts import (
     unstack,
 )
 from qlinear.quantize.linears import is_conv1d, weight_shape
+from qlinear.quantize.model import require_finite
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.quantize.rules import Rules
 from qlinear.quantize.targets import Target, select_layers
@@ -133,6 +134,7 @@ class FromFloats(Filling):
             raise self._failure
         if self.awaited:
             raise self._error(min(self.awaited), "is missing. If that layer is meant to be new, name it in skip=[...]")
+        require_finite(self.model)
         super().finish()
 
     def _await(self, target: Target) -> None:

@@ -13,6 +13,7 @@ from transformers.utils import is_peft_available
 
 from qlinear.formats.kv_cache import KvCache
 from qlinear.formats.settings import CheckpointError
+from qlinear.integrations.adapters import STORED_ADAPTER, load_whole_adapter
 from qlinear.integrations.blueprint import (
     checked_class,
     empty_model,
@@ -34,8 +35,6 @@ from qlinear.integrations.survey import survey_of
 from qlinear.layer import has_quantized_layers
 from qlinear.quantize.rules import Patterns
 from qlinear.scheme import OPTIONS, presets
-
-STORED_ADAPTER = "checkpoint"  # its name in the model, which leaves "default" free for the user's own
 
 
 def from_pretrained(
@@ -102,9 +101,12 @@ def from_pretrained(
         _check_pickle(checkpoint, info)
     else:
         model.hf_quantizer.kv_cache = KvCache.read(checkpoint.quantization, match.files, match.kv_scales)
-        model.hf_quantizer.only_copy = match.files.listing.parent.resolve() if match.unused else None
         if adapted:
-            model.load_adapter(checkpoint.name, STORED_ADAPTER, adapter_kwargs=file_keywords(hub))
+            load = type(model).load_adapter
+            load_whole_adapter(load, model, checkpoint.name, STORED_ADAPTER, adapter_kwargs=file_keywords(hub))
+    if trusted and model.can_generate() and checkpoint.fetch("custom_generate/generate.py"):
+        own = model.load_custom_generate(checkpoint.name, trust_remote_code=True, **hub)
+        model.generate = functools.partial(own, model=model)
     if not has_quantized_layers(model):
         for part in model.modules():
             if hasattr(part, "hf_quantizer"):

@@ -23,6 +23,7 @@ from qlinear.quantize.experts import expert_linears, is_stacked_experts, unstack
 from qlinear.quantize.linears import has_own_forward, is_conv1d, linear_base, weight_shape
 from qlinear.quantize.writes import written_layers
 from qlinear.scheme import Scheme
+from qlinear.weight import extremes
 
 KV_CACHE = re.compile(r".*(attn|attention)\w*\.(([qkv]|kv|prob)_|[kv]_proj\.(k|v|output)_)(scale|zero_point)")
 RECOMPUTED = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_)?bias)")
@@ -43,7 +44,6 @@ class Match:
     slices: dict[tuple[str, int], list[str]] = field(default_factory=dict)  # of float stacks, and how many kinds
     untied: list[str] = field(default_factory=list)  # tied by the config, but with quantized weights of their own
     found: dict[str, str] = field(default_factory=dict)  # each of the model's tensors: one that it comes from
-    buffers: set[str] = field(default_factory=set)  # stored tensors that may be infinite, as an open bound is
     kv_scales: list[str] = field(default_factory=list)  # by their names in the files, like `unused`
     unused: list[str] = field(default_factory=list)  # which other engines may run, as multi-token prediction
     takes_a_part: bool = False  # whether the user chose a class that needs only some of the tensors
@@ -73,11 +73,10 @@ class Match:
         return (weight.T if is_conv1d(model.get_submodule(name)) else weight).contiguous()
 
     def read_finite(self, stored: str) -> Tensor:
-        tensor = self.files.read(stored)
-        if tensor.is_floating_point() and tensor.numel():
-            extremes = torch.stack(tensor.aminmax())
-            if extremes.isnan().any() or (extremes.isinf().any() and stored not in self.buffers):
-                raise self.files.error(stored, "holds NaN or infinity")
+        ends = extremes(tensor := self.files.read(stored))
+        may_be_infinite = tensor.numel() == 1 or "mask" in stored  # as an open bound is
+        if ends.isnan().any() or (ends.isinf().any() and not may_be_infinite):
+            raise self.files.error(stored, "holds NaN or infinity")
         return tensor
 
     def raise_first_problem(self) -> None:
@@ -116,7 +115,6 @@ def match_tensors(
         with match.collecting():
             _check_slices(files, slices, names.state[name].shape, kinds)
     _find_missing(model, match, names)
-    match.buffers = {match.found[name] for name, _ in model.named_buffers() if name in match.found}
     return match
 
 

@@ -3,6 +3,7 @@ whatever it cannot read with random weights."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,8 +27,7 @@ def guarded(
     settings: dict[str, Any], model: Any, writer: Writer, layers: Mapping[str, str], tensors: Collection[str]
 ) -> dict[str, Any]:
     """The quantization config to write. `layers` gives each quantized layer's name among the written `tensors`."""
-    with torch.device("meta"):
-        plain = type(model)._from_config(copy.deepcopy(model.config))
+    plain = _rebuilt(model)
     if not isinstance(writer, CompressedTensorsWriter):
         misread, failure = next(_gptq_misreadings(plain, settings, layers), None), None
     else:
@@ -43,6 +43,15 @@ def guarded(
     if failure:
         writer.notices.add(f"plain transformers may raise an error, as it {failure}; {REMEDY}", type(model).__name__)
     return settings
+
+
+def _rebuilt(model: Any) -> Any:
+    """Empty, and of the nearest class that a config is enough for."""
+    kind: Any
+    for kind in type(model).__mro__:
+        with suppress(TypeError), torch.device("meta"):
+            return kind._from_config(copy.deepcopy(model.config))
+    raise AssertionError("PreTrainedModel itself takes only a config")
 
 
 def _misreadings(
@@ -82,6 +91,9 @@ def _failure(plain: Any, groups: dict[str, Any], tensors: Collection[str]) -> st
     if names.splits_weights() or any(map(names.converted, weights)):
         return "takes the float tensors that it rearranges for quantized ones"
     for name, module in plain.named_modules():
+        size = (groups.get(name, {}).get("input_activations") or {}).get("group_size")
+        if size and module.in_features % size:
+            return f"needs K to be a multiple of {size} for these activations"
         vars(module).pop("_is_hf_initialized", None)
         if name in groups and groups[name]["format"] == PACKED:
             del module.weight

@@ -72,7 +72,6 @@ class InMemory(QuantizationConfigMixin):  # type: ignore[misc]
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     save_format: str | None = None  # None: the first format that holds every layer exactly
     kv_cache: "KvCache | None" = None  # the checkpoint's, to save again
-    only_copy: Path | None = None  # its folder, if that has tensors which the model lacks
     state_to_save: dict[str, Tensor] | None = None  # only while saving
 
     def __init__(self, quantization_config: Any, **_: Any) -> None:

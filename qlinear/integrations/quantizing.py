@@ -15,7 +15,7 @@ from qlinear.formats.registry import stored_tensors
 from qlinear.formats.stored import Writer
 from qlinear.integrations.calibrating import calibrated_layers
 from qlinear.integrations.checkpoint import refuse_adapter
-from qlinear.integrations.companions import VOCABULARIES
+from qlinear.integrations.companions import has_tokenizer
 from qlinear.integrations.describing import float_layers
 from qlinear.integrations.float_source import FloatSource
 from qlinear.integrations.naming import stored_names
@@ -86,7 +86,7 @@ def quantize_checkpoint(
         found, target, overwrite, writer, plan.layers, whole, tensors, replaced, plan.notices
     )
     plan.vllm = serving_obstacles(found, plan)  # an expert may have been left without its static scale
-    plan.written, plan.has_tokenizer = str(target), any(any(target.glob(name)) for name in VOCABULARIES)
+    plan.written, plan.has_tokenizer = str(target), has_tokenizer(target)
     plan.notices.warn()
     return plan
 

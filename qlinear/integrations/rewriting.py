@@ -1,5 +1,6 @@
 """What `quantize` and `pack` have in common: a new folder, with all of a checkpoint that they do not change."""
 
+import copy
 import dataclasses
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -15,7 +16,7 @@ from qlinear.formats.settings import CheckpointError
 from qlinear.formats.shards import write_shards
 from qlinear.formats.source import LayerSource
 from qlinear.formats.stored import CPU, Reader, StoredModule, Writer
-from qlinear.integrations.companions import MODEL_CARD, copy_companions, drop_local_paths, needed_files
+from qlinear.integrations.companions import MODEL_CARD, copy_companions, drop_local_paths, has_tokenizer, needed_files
 from qlinear.integrations.describing import quantization_settings
 from qlinear.integrations.matching import Match, has_stand_in, quantized_prefixes
 from qlinear.integrations.portability import as_single_experts, restacked
@@ -59,16 +60,19 @@ def rewrite(
 
     def outdated(folder: Path) -> list[Path]:
         check_target(target, overwrite)
-        return [*weight_files(target.resolve()), *needed_files(target.resolve())]
+        # An older tokenizer's templates would mix with the new one's. Its lists of words are passed over.
+        older = needed_files(target.resolve()) if has_tokenizer(folder) else []
+        return [*weight_files(target.resolve()), *(path for path in older if path.suffix != ".txt")]
 
     with staged(target, outdated) as folder:
         left = copy_companions(checkpoint, folder)  # first, so that a failure here costs no work
         _keep_model_card(target, folder, left)
         size = write_shards(folder, _noting(everything(), names.append))
         settings = quantization_settings(model, writer, layers, names, kv_cache, in_files, unused)
-        config = checkpoint.config.values | {"quantization_config": settings}
-        for part in filter(None, (config, config.get("text_config")) if match.untied else ()):
-            part["tie_word_embeddings"] = False
+        config = copy.deepcopy(checkpoint.config.values)
+        # The text class of a multimodal model reads only its own part.
+        for part in filter(None, (config, config.get("text_config"))):
+            part |= {"quantization_config": settings} | ({"tie_word_embeddings": False} if match.untied else {})
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         drop_local_paths(folder / CONFIG)
     notices |= writer.notices if writer else {}

@@ -17,15 +17,18 @@ from qlinear.formats.packed import PackedLayer
 from qlinear.formats.registry import SAVE_FORMATS, stored_tensors, write_in
 from qlinear.formats.settings import read_json
 from qlinear.formats.stored import UnfitError, Writer
-from qlinear.integrations.blueprint import remove_quantization_config
+from qlinear.integrations.adapters import STORED_ADAPTER, unwrap_if_unadapted
+from qlinear.integrations.checkpoint import open_checkpoint
 from qlinear.integrations.companions import drop_local_paths
 from qlinear.integrations.describing import quantization_settings
 from qlinear.integrations.matching import has_stand_in
 from qlinear.integrations.naming import EXPERT, SaveNames
 from qlinear.integrations.portability import as_single_experts
 from qlinear.integrations.quantizer import Quantizer, attach_quantizer
+from qlinear.integrations.survey import survey_of
 from qlinear.kernels.layout import BUFFERS
 from qlinear.layer import QuantLinear
+from qlinear.notices import some_of
 from qlinear.quantize.anatomy import tied_weights
 from qlinear.quantize.experts import is_stacked_experts, stacked_parameters
 from qlinear.sharded import is_sharded
@@ -37,6 +40,7 @@ def save_pretrained(original: Callable[..., Any], model: Any, *arguments: Any, *
     target, given, variant = (call.arguments.get(key) for key in ("save_directory", "state_dict", "variant"))
     target, only_adapter = Path(str(target)), getattr(model, "_hf_peft_config_loaded", False)
     attach_quantizer(model)
+    unwrap_if_unadapted(model)
     quantizer = model.hf_quantizer
     _check_savable(model, target, only_adapter)
 
@@ -72,6 +76,11 @@ def _check_savable(model: Any, target: Path, only_adapter: bool) -> None:
         )
     if not isinstance(model.hf_quantizer, Quantizer):
         raise ValueError("another package has quantized this model too, and no format holds both kinds of layer")
+    if only_adapter and STORED_ADAPTER in model.active_adapters():
+        raise ValueError(
+            "this model came with an adapter in its folder, and only that would be saved. Merge it into the float "
+            f"model and quantize that; or save the weights alone, after model.delete_adapter({STORED_ADAPTER!r})"
+        )
     if only_adapter:
         return
     if any(name.endswith(".base_layer") for name, _ in model.named_modules()):
@@ -79,9 +88,19 @@ def _check_savable(model: Any, target: Path, only_adapter: bool) -> None:
             "PEFT has wrapped this model's layers, so the folder would not load. Save the adapter through the "
             "model that get_peft_model returned, and the quantized weights after its unload()"
         )
-    if target.resolve() == model.hf_quantizer.only_copy:
+    if model.config.name_or_path and target.resolve() == Path(model.config.name_or_path).resolve():
+        _check_nothing_is_lost(model, target)
+
+
+def _check_nothing_is_lost(model: Any, source: Path) -> None:
+    try:
+        match = survey_of(open_checkpoint(source), model.config, trusted=False, model_class=type(model)).match
+    except (ValueError, OSError):  # there is no checkpoint any more
+        return
+    if lost := match.unused + match.kv_scales * (model.hf_quantizer.kv_cache is None):
         raise ValueError(
-            f"{target} has tensors that this model did not load, and they would be lost; choose another folder"
+            f"{source} has tensors that this model did not load, and they would be lost{some_of(lost)}. "
+            "Choose another folder"
         )
 
 
@@ -168,5 +187,7 @@ def _set_quantization_config(model: Any, settings: dict[str, Any]) -> None:
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(config, copies)
-    remove_quantization_config(model.config)
-    model.config.quantization_config = settings
+    for part in filter(None, map(vars(model.config).get, model.config.sub_configs)):
+        part.name_or_path = ""  # which transformers drops only from the outermost
+    for part in filter(None, (model.config, getattr(model.config, "text_config", None))):  # see `rewrite`
+        part.quantization_config = settings

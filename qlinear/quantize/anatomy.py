@@ -6,8 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from qlinear.layer import QuantLinear
+from qlinear.quantize.linears import linear_base
+
 GATES = ("gate", "shared_expert_gate")
-TOWER = re.compile("vision|visual|image|audio|speech")
+TOWER = re.compile("vision|visual|image|audio|speech|codec|vq")
+HEAD = re.compile("head|classifier|score|pooler|projector|connector|merger|resampler|qformer")  # or a tower's bridge
 
 
 def transformers_models(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -24,23 +28,41 @@ def joined(*names: str) -> str:
 
 
 def block_lists(model: Any) -> list[str]:
-    """The names of a transformers model's lists of blocks: the decoder's first, and then a text or speech encoder's."""
-    lists = _blocks_within(model.get_decoder()) or _blocks_within(model)
-    if model.config.is_encoder_decoder and getattr(model.get_encoder(), "main_input_name", "") != "pixel_values":
-        lists += _blocks_within(model.get_encoder())
+    """The names of a transformers model's lists of blocks, with the decoder's largest first.
+
+    Those of a model that generates lie in its decoder, and in an encoder of text or speech.
+    """
+    parts = [model]
+    if model.can_generate() and _blocks_within(model.get_decoder()):
+        parts = [model.get_decoder()]
+        if model.config.is_encoder_decoder and getattr(model.get_encoder(), "main_input_name", "") != "pixel_values":
+            parts.append(model.get_encoder())
+    lists = [blocks for part in parts for blocks in _blocks_within(part)] or _blocks_within(model, towers=True)
     names = {module: name for name, module in model.named_modules()}
     return list(dict.fromkeys(names[blocks] for blocks in lists))
 
 
-def _blocks_within(part: nn.Module) -> list[nn.Module]:
-    """The largest list of blocks outside any tower, and other lists of the same kind of block."""
+def _blocks_within(part: nn.Module | None, towers: bool = False) -> list[nn.Module]:
+    """From the largest to the smallest."""
     lists = [
         module
-        for name, module in part.named_modules()
-        if isinstance(module, nn.ModuleList) and any(block._modules for block in module) and not TOWER.search(name)
+        for name, module in (part.named_modules() if part is not None else ())
+        if isinstance(module, nn.ModuleList | nn.Sequential)
+        and not (HEAD.search(name) or (TOWER.search(name) and not towers))
+        and any(_is_layer(inner) for block in module.children() for inner in block.modules() if inner is not block)
     ]
-    lists.sort(key=lambda blocks: -sum(tensor.numel() for tensor in (*blocks.parameters(), *blocks.buffers())))
-    return [blocks for blocks in lists if type(blocks[0]) is type(lists[0][0])]
+    return sorted(lists, key=lambda blocks: -sum(one.numel() for one in (*blocks.parameters(), *blocks.buffers())))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return bool(linear_base(module)) or isinstance(module, QuantLinear)
+
+
+def is_outside(name: str, blocks: list[str]) -> bool:
+    """Where a model has no list of blocks, only a layer's name can tell."""
+    if blocks:
+        return not any(name.startswith(f"{prefix}.") for prefix in blocks)
+    return bool(HEAD.search(name) or TOWER.search(name))
 
 
 def is_router(model: nn.Module, name: str) -> bool:

@@ -31,7 +31,7 @@ def holds_messages(key: str, value: Any) -> bool:
     if key in METADATA:
         return False
     if isinstance(value, str):
-        if key in WHOLE or not value.lstrip().startswith(("[", "{")):
+        if key in WHOLE or not re.match(r"""\s*(\{|\[\s*([{\["']|\]\s*$))""", value):
             return False
         if key in CHATS:
             return True
@@ -40,7 +40,7 @@ def holds_messages(key: str, value: Any) -> bool:
     if key in CHATS:
         return isinstance(value, list | dict)
     first = value[0] if isinstance(value, list) and value else value
-    keys = by_plain_name(first) if isinstance(first, dict) else {}
+    keys = {plain_name(key): one for key, one in first.items() if one is not None} if isinstance(first, dict) else {}
     return plain_name(keys.get("role", keys.get("from"))) in KNOWN_ROLES and not BODY_KEYS.isdisjoint(keys)
 
 
@@ -49,7 +49,8 @@ def as_messages(value: Any, name: str) -> list[Message]:
 
 
 def as_tools(value: Any, key: str) -> list[Any]:
-    return [_function(one, key) for one in _listed(value, f'"{key}"', "tools")]
+    tools = _listed(value, f'"{key}"', "tools")
+    return [_function({"name": one} if isinstance(one, str) else one, key) for one in tools]
 
 
 def spelt(value: Any) -> str:

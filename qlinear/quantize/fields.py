@@ -42,9 +42,11 @@ def by_plain_name(record: dict[Any, Any]) -> dict[str, Any]:
 
 
 def in_order(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: fields[key] for key in (*BEFORE, *(key for key in fields if key not in AFTER), *AFTER) if key in fields
-    }
+    return {key: fields[key] for key in sorted(fields, key=_rank)}
+
+
+def _rank(key: str) -> int:
+    return BEFORE.index(key) if key in BEFORE else len(BEFORE) + (AFTER.index(key) + 1 if key in AFTER else 0)
 
 
 def has_text_field(keys: Iterable[Any]) -> bool:
@@ -57,11 +59,11 @@ def is_prose(text: str, words: int = PROSE_WORDS) -> bool:
 
 def field_text(key: str, value: Any, left_out: Callable[[str], None], always: bool = False) -> str:
     """The text in a field, however it is nested, or "" if it holds only a label."""
-    always = always or key in ALWAYS_TEXT
+    always = always or key in ALWAYS_TEXT or key.endswith(("_solution", "_answer"))
     if key in METADATA:
         return ""
     if isinstance(value, dict):
-        inner = in_order(by_plain_name(value)).items()
+        inner = sorted(((plain_name(name), one) for name, one in value.items()), key=lambda item: _rank(item[0]))
         return joined(field_text(name, one, left_out, always and name in (*WHOLE, "value")) for name, one in inner)
     if isinstance(value, list | tuple):
         return joined(dict.fromkeys(field_text(key, one, left_out, always) for one in value))  # SQuAD repeats answers

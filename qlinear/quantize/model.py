@@ -15,7 +15,7 @@ from qlinear.quantize.linears import float_weight, weight_shape
 from qlinear.quantize.rules import load_rules
 from qlinear.quantize.targets import Selection, Target, select_layers
 from qlinear.scheme import Scheme
-from qlinear.weight import real_tensor
+from qlinear.weight import extremes, real_tensor
 
 
 @dataclass
@@ -55,6 +55,13 @@ def convert_layers(model: nn.Module, selection: Selection, scheme: Scheme) -> Re
     quantized = sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, QuantLinear))
     report.bytes_after, report.float_share = _size_in_bytes(model), floats / max(1, floats + quantized)
     return report
+
+
+def require_finite(model: nn.Module) -> None:
+    """For a transformers model, in which no weight is meant to be infinite."""
+    for name, parameter in model.named_parameters():
+        if parameter.numel() > 1 and not parameter.is_meta and not extremes(parameter).isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity. Nothing was converted")
 
 
 def linear_shapes(model: nn.Module) -> list[tuple[int, int]]:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from qlinear.layer import QuantLinear
 from qlinear.notices import Notices
-from qlinear.quantize.anatomy import block_lists, is_router, joined, tied_weights, transformers_models
+from qlinear.quantize.anatomy import block_lists, is_outside, is_router, joined, tied_weights, transformers_models
 from qlinear.quantize.experts import expert_names, is_stacked_experts
 from qlinear.quantize.linears import has_own_forward, linear_base
 from qlinear.quantize.rules import Choice, Rules
 from qlinear.quantize.writes import written_layers
 
 NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
+DONE = "already quantized"
 OUTSIDE = "outside the decoder's blocks; name it in include to quantize it"
 ROUTER = "an MoE router"  # tiny, and an error there changes which experts run
 # Parents that compute with their children's weights instead of calling them.
@@ -42,7 +43,7 @@ class Selection:
         """What stays float, but for what users expect to: a head, embeddings, routers and whatever they skip."""
         found = Notices()
         for name, reason in self.skipped.items():
-            if reason not in (NAMED, TIED, EMBEDDING, ROUTER) and any(map(str.isdecimal, name.split("."))):
+            if reason not in (NAMED, TIED, EMBEDDING, ROUTER, DONE) and any(map(str.isdecimal, name.split("."))):
                 found.add(f"these weights stay float ({reason})", name)
         return found
 
@@ -119,11 +120,11 @@ class _Survey:
         self._outside: set[str] = set()
         for prefix, inner in transformers_models(model):
             self._tied |= {joined(prefix, name) for tie in tied_weights(inner).items() for name in tie}
-            blocks, head = tuple(f"{name}." for name in block_lists(inner)), inner.get_output_embeddings()
+            blocks, head = block_lists(inner), inner.get_output_embeddings()
             self._outside |= {
                 joined(prefix, name)
                 for name, module in inner.named_modules(remove_duplicate=False)
-                if (not name.startswith(blocks) if blocks else module is head)
+                if module is head or is_outside(name, blocks)
             }
 
     def why_spared(self, names: list[str]) -> str | None:
@@ -155,7 +156,7 @@ class _Survey:
 
     def other_weights(self, module: nn.Module, names: list[str]) -> dict[str, str]:
         if isinstance(module, QuantLinear):
-            return dict.fromkeys(names, "already quantized")
+            return dict.fromkeys(names, DONE)
         matrices = [name for name, weight in module.named_parameters(names[0], recurse=False) if weight.ndim >= 2]
         if isinstance(module, nn.Embedding):
             return dict.fromkeys(matrices, EMBEDDING)

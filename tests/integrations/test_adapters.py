@@ -233,8 +233,20 @@ def folder_with_an_adapter(path):
 def test_an_adapter_in_the_models_folder_takes_effect_once(tmp_path):
     expected, loaded = logits(folder_with_an_adapter(tmp_path)), load(tmp_path, "cpu", "w8a16")
     assert distance(logits(loaded), expected) < 0.03
+    with pytest.raises(ValueError, match="would switch off"):
+        peft.get_peft_model(loaded, lora())
+    with pytest.raises(ValueError, match="only that would be saved"):
+        loaded.save_pretrained(tmp_path / "out")
+    assert distance(logits(loaded), expected) < 0.03
     loaded.load_adapter(str(tmp_path))
     assert distance(logits(loaded), expected) < 0.03
+
+
+def test_the_weights_alone_are_saved_once_that_adapter_is_dropped(tmp_path):
+    folder_with_an_adapter(tmp_path)
+    (model := load(tmp_path, "cpu", "w8a16", group_size=64)).delete_adapter("checkpoint")
+    model.save_pretrained(tmp_path / "out")
+    assert torch.equal(logits(load(tmp_path / "out", "cpu")), logits(model))
 
 
 @pytest.mark.parametrize("command", ["quantize", "pack"])
@@ -266,6 +278,9 @@ def test_a_text_adapter_takes_effect_or_is_refused(tmp_path, through):
     with pytest.warns(UserWarning, match="does not use some tensors.*visual"):
         chosen = load(tmp_path / "base", "cpu", "w8a16", model_class=transformers.AutoModelForCausalLM)
     assert distance(run(adapted(chosen)), run(tuned)) < 0.03
+    tuned.save_pretrained(tmp_path / "base")
+    with pytest.raises(ValueError, match="model_class=AutoModelForCausalLM"):
+        load(tmp_path / "base", "cpu")
 
 
 def test_an_adapters_own_layers_are_not_quantized():

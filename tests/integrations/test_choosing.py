@@ -4,11 +4,14 @@ import warnings
 
 import pytest
 import torch
+import transformers
 
 import qlinear
 from architectures import run, tiny_model
 from checkpoints import add_tokenizer, distance, failure, float_model, logits, quantized_layers
 from qlinear.cli import main
+from qlinear.quantize.rules import load_rules
+from qlinear.quantize.targets import select_layers
 
 
 def every_route(model, path, scheme="w8a16", **choice):
@@ -105,3 +108,27 @@ def test_generate_takes_the_flags_of_quantize(tmp_path, capsys):
     tokens = model.generate(torch.tensor([[5, 9]]), max_new_tokens=8)[0, 2:]
     assert capsys.readouterr().out.split() == [f"t{token}" for token in tokens.tolist()]
     assert "needs --scheme" in failure("generate", tmp_path / "in", "--prompt", "t5", "--skip", "mlp")
+
+
+@pytest.mark.parametrize(
+    ("name", "taken", "spared"),
+    [
+        ("FunnelForSequenceClassification", "funnel.encoder.blocks.0.0.ffn.linear_1", "classifier.linear_out"),
+        ("XLMWithLMHeadModel", "transformer.attentions.0.q_lin", "pred_layer.proj"),
+        ("PerceiverModel", "encoder.self_attends.0.mlp.dense1", "encoder.cross_attention.mlp.dense1"),
+        ("MgpstrForSceneTextRecognition", "mgp_str.encoder.blocks.0.attn.qkv", "char_head"),
+    ],
+)
+def test_blocks_are_found_in_other_arrangements(name, taken, spared):
+    with torch.device("meta"):
+        model = (kind := getattr(transformers, name))(kind.config_class())
+    selection = select_layers(model, load_rules("w4a16"))
+    assert taken in selection.choices() and spared in selection.skipped
+
+
+def test_nan_in_a_weight_that_stays_float_is_refused(tmp_path):
+    (model := float_model()).model.norm.weight.data[3] = torch.nan
+    model.save_pretrained(tmp_path)
+    for quantize in (lambda: qlinear.quantize_model(model), lambda: qlinear.from_pretrained(tmp_path, "w4a16")):
+        with pytest.raises(ValueError, match=r"model\.norm\.weight holds NaN"):
+            quantize()

@@ -60,16 +60,17 @@ def pack(source, out, *flags):
 def test_only_what_a_model_needs_is_copied(source, out):
     needed = {
         "README.md": "card",
-        "LICENSE.txt": "licence",
+        "LICENSE-2.0.txt": "licence",
+        "qformer_tokenizer/vocab.txt": "words",
         "preprocessor_config.json": json.dumps({"auto_map": {"AutoProcessor": "own.Processor"}}),
-        "own.py": 'from .helpers import x\nVOCAB_FILES_NAMES = {"vocab_file": "words_v2.txt"}',
+        "own.py": 'from .helpers import x\nVOCAB_FILES_NAMES: dict = {"vocab_file": "words_v2.txt"}',
         "helpers.py": "x = 1",
         "words_v2.txt": "words",
         "additional_chat_templates/tools.jinja": "template",
         "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "../secret"}]),
         "1_Pooling/config.json": "{}",
     }
-    private = [".env", "calibration.txt", "license_server.key", "logs/config.json", "tokenizer_run.log", "train.py"]
+    private = [".env", "calibration.txt", "license_key.txt", "logs/config.json", "tokenizer_run.log", "train.py"]
     create(source, needed | dict.fromkeys([*private, "1_Pooling/notes.txt", "../secret/config.json"], "private"))
     summary = qlinear.quantize_checkpoint(source, out)
     assert contents(out).keys() == USUAL | needed.keys()
@@ -182,6 +183,20 @@ def test_a_variant_does_not_break_the_weights_beside_it(source):
     assert contents(source) == before
 
 
+def test_a_sharded_variant_loads(source, out):
+    model = qlinear.from_pretrained(source, "w4a16")
+    model.save_pretrained(out, variant="small", max_shard_size="100KB")
+    assert torch.equal(logits(qlinear.from_pretrained(out, variant="small")), logits(model))
+
+
+def test_overwriting_keeps_a_tokenizer_that_the_source_lacks(tmp_path, out):
+    float_model().save_pretrained(tmp_path / "in")
+    assert "no tokenizer" in str(qlinear.quantize_checkpoint(tmp_path / "in", out))
+    add_tokenizer(out)
+    qlinear.quantize_checkpoint(tmp_path / "in", out, overwrite=True)
+    assert contents(out).keys() == USUAL
+
+
 def test_shards_that_were_saved_over_a_file_win(source):
     (newer := float_model()).save_pretrained(source, max_shard_size="100KB")
     with pytest.warns(UserWarning, match="shards beside .* are newer|no quantized layer"):
@@ -205,8 +220,9 @@ def test_layers_that_predict_further_tokens_are_carried_through(source, out, tmp
         assert {f"{prefix}mlp.up_proj", f"{prefix}mlp.experts.1.gate_proj"} < set(result.settings["ignore"])
     with pytest.warns(UserWarning, match="neither loaded nor saved again"):
         model = qlinear.from_pretrained(out)
-    with pytest.raises(ValueError, match="would be lost"):
-        model.save_pretrained(out)
+    for part in (model, model.model):
+        with pytest.raises(ValueError, match="would be lost"):
+            part.save_pretrained(out)
 
 
 @pytest.mark.parametrize(

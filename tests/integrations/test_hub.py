@@ -52,3 +52,10 @@ def test_remote_code_is_saved_and_copied_with_the_model(cache, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     again = qlinear.from_pretrained(tmp_path / "saved", trust_remote_code=True)
     assert again.revision == "pinned" and torch.equal(logits(again), logits(model))
+
+
+def test_a_checkpoints_own_generate_runs_if_it_is_trusted(tmp_path):
+    float_model().save_pretrained(tmp_path)
+    (tmp_path / "custom_generate").mkdir()
+    (tmp_path / "custom_generate" / "generate.py").write_text("def generate(model, **_):\n    return 'own'")
+    assert qlinear.from_pretrained(tmp_path, "w8a16", trust_remote_code=True).generate() == "own"

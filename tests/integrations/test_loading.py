@@ -396,3 +396,8 @@ def test_a_scale_for_the_input_of_a_float_layer_is_set_aside(tmp_path):
 def test_a_class_that_is_none_is_refused(tmp_path):
     with pytest.raises(ValueError, match="model_class must be"):
         qlinear.from_pretrained(tmp_path, model_class="AutoTokenizer")
+
+
+def test_keys_that_only_some_releases_of_gptqmodel_write(tmp_path):
+    folder = Folder.quantized(tmp_path, gptq_config(pack_impl="cpu", hyb_act=True), as_gptq)
+    folder.check(qlinear.from_pretrained(tmp_path))

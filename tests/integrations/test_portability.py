@@ -43,12 +43,12 @@ def outcome(model, path, write, scheme="w4a16", skip=()):
     expected = run(qlinear.from_pretrained(path / "out", dtype=torch.float32))
     try:
         plain, info = type(model).from_pretrained(path / "out", dtype=torch.float32, output_loading_info=True)
+        found = run(torch.nn.Module.float(plain))  # transformers 5.17 does not cast the tensors that it renames
     except Exception:
         assert any("qlinear: plain transformers" in str(one.message) for one in caught)
         return "raises"
-    torch.nn.Module.float(plain)  # transformers 5.17 does not cast the tensors that it renames
     # It rounds the weights of experts to bf16, which may send a token to another, and does not quantize their inputs.
-    by_token = (run(plain) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    by_token = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert not info["missing_keys"] and by_token.median() < (0.01 if "16" in scheme else 0.09)
     return "same"
 
@@ -121,12 +121,36 @@ def test_a_partly_quantized_model(tmp_path, part):
         assert distance(logits(load(tmp_path)), logits(model)) < 1e-5
 
 
-@pytest.mark.parametrize("auto", [transformers.AutoModel, transformers.AutoModelForCausalLM])
-def test_other_classes_find_the_skipped_layers_too(tmp_path, auto):
-    tiny_model("Qwen3_5ForConditionalGeneration").save_pretrained(tmp_path / "in")
-    by_command(tmp_path, "w4a16", "layers.1.mlp")
-    _, info = auto.from_pretrained(tmp_path / "out", output_loading_info=True)
-    assert not info["missing_keys"]
+@pytest.mark.parametrize("write", [by_command, by_saving])
+@pytest.mark.parametrize(
+    ("saved", "loaded"),
+    [
+        *(("Qwen3_5ForConditionalGeneration", other) for other in ("AutoModel", "AutoModelForCausalLM")),
+        ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
+        ("Qwen3ForCausalLM", "AutoModelForSequenceClassification"),
+        ("BertForMaskedLM", "BertModel"),
+    ],
+)
+def test_other_classes_lack_only_what_they_lack_in_the_float_model(tmp_path, saved, loaded, write):
+    tiny_model(saved).save_pretrained(tmp_path / "in")
+    write(tmp_path, "w4a16", "layers.1.mlp" if "Qwen" in saved else "layer.1")
+    load = getattr(transformers, loaded).from_pretrained
+    before, after = (load(tmp_path / name, output_loading_info=True)[1]["missing_keys"] for name in ("in", "out"))
+    assert after == before
+
+
+def test_ragged_fp8_blocks(tmp_path):
+    assert outcome(tiny_model("LlamaForCausalLM", intermediate_size=192), tmp_path, by_command, "fp8-block") == "raises"
+
+
+def test_a_class_with_arguments_of_its_own(tmp_path):
+    class Own(transformers.LlamaForCausalLM):
+        def __init__(self, config, argument):
+            super().__init__(config)
+
+    qlinear.quantize_model(model := Own(float_model().config, 1).eval(), group_size=64)
+    model.save_pretrained(tmp_path)
+    assert distance(logits(Own.from_pretrained(tmp_path, 1)), logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize("whole", [True, False])

@@ -259,3 +259,10 @@ def test_what_the_template_ignores_follows_the_chat(tmp_path):
     record, notices = {"system": "t5 t6", "messages": [{"role": "user", "content": "t7 t8"}]}, Notices()
     assert calibration_windows([record], tokenizer, 1, 4, notices).tolist() == [[7, 8, 5, 6]]
     assert "ignores system messages" in notices.lines()[0]
+
+
+@pytest.mark.parametrize("extra", [{"counts": {"The": 1, "the": 2}}, {"conversation": "[12]"}])
+def test_odd_fields_beside_the_text_are_no_error(tokenizer, extra):
+    assert torch.equal(
+        calibration_windows([{"text": line} | extra for line in LINES], tokenizer, 2, 40, Notices()), EXPECTED
+    )
