@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qlinear
-from qlinear.commands.generate import encode_prompt
+from qlinear.cli.generate import encode_prompt
 
 GPU_TOKENS, CPU_TOKENS = 96, 24
 

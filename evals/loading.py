@@ -16,11 +16,11 @@ import transformers
 from torch import Tensor
 
 import qlinear
-from qlinear.formats.folders import staged, weight_files
-from qlinear.formats.packed import PackedLayer, packed_settings
-from qlinear.formats.registry import stored_tensors, write_in
-from qlinear.formats.shards import write_shards
-from qlinear.formats.stored import Writer
+from qlinear.checkpoints.folders import staged, weight_files
+from qlinear.checkpoints.packed import PackedLayer, packed_settings
+from qlinear.checkpoints.registry import stored_tensors, write_in
+from qlinear.checkpoints.write import write_shards
+from qlinear.formats.base import Writer
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 CASES = {  # name: (the scheme in the files, their format, the scheme to load with)

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from qlinear.integrations.registration import transformers_is_recent
-from qlinear.quantize.anatomy import transformers_models
-from qlinear.quantize.linears import linear_base
-from qlinear.quantize.model import Report, convert_layers, require_finite
-from qlinear.quantize.rules import Config, Patterns, load_rules
-from qlinear.quantize.targets import select_layers
-from qlinear.sharded import is_sharded
+from qlinear.layers.floats import linear_base
+from qlinear.layers.sharded import is_sharded
+from qlinear.models.anatomy import transformers_models
+from qlinear.models.convert import Report, convert_layers, require_finite
+from qlinear.models.rules import Config, Patterns, load_rules
+from qlinear.models.targets import select_layers
+from qlinear.plugins.register import transformers_is_recent
 
 
 def quantize_model(
@@ -42,8 +42,8 @@ def quantize_model(
     rules, inner = load_rules(scheme, skip, include, **options), dict(transformers_models(model))
     integrated = bool(inner) and transformers_is_recent()
     if integrated:
-        from qlinear.integrations.naming import SaveNames
-        from qlinear.integrations.quantizer import attach_quantizer
+        from qlinear.hf.names import SaveNames
+        from qlinear.hf.quantizer import attach_quantizer
 
     selection = select_layers(model, rules, SaveNames(model).stored if integrated and "" in inner else str)
     selection.require_dynamic()

@@ -5,9 +5,9 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
+from qlinear.corpus.json_records import json_records
+from qlinear.corpus.sources import read_records
 from qlinear.notices import Notices
-from qlinear.quantize.json_records import json_records
-from qlinear.quantize.sources import read_records
 from qlinear.textfiles import MAX_BLANK, MAX_CONFIG, MAX_DEPTH, read_config, read_text
 
 
@@ -71,7 +71,7 @@ def test_gzip_bombs(tmp_path, kind, start, filler, message):
 
 
 def test_parquet_rows_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("qlinear.quantize.tables.MAX_RECORD", 1000)
+    monkeypatch.setattr("qlinear.corpus.tables.MAX_RECORD", 1000)
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 2000]}), tmp_path / "a.parquet")
     with pytest.raises(ValueError, match="its rows are longer than the limit"):
         list(read_records(str(tmp_path / "a.parquet"), Notices()))

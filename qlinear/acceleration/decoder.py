@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from qlinear.acceleration import glue, merging
+from qlinear.acceleration import glue
+from qlinear.layers.merged import SideBySide, merge, obstacle
 from qlinear.notices import Notices
 
 # (block, its q/k/v outputs, cos, sin) -> the attended values, [tokens, heads * head size]
@@ -20,10 +21,10 @@ class Block:
     def __init__(self, index: int, layer: Any, next_norm: nn.Module, notices: Notices) -> None:
         def merged(parent: nn.Module, *names: str) -> nn.Module:
             layers = [parent.get_submodule(name) for name in names]
-            if cause := merging.obstacle(layers):
+            if cause := obstacle(layers):
                 notices.add(f"{', '.join(names)} stay separate launches, since {cause}", f"layer {index}")
-                return merging.SideBySide(layers)
-            return merging.merge(layers)
+                return SideBySide(layers)
+            return merge(layers)
 
         self.index, self.layer, self.next_norm = index, layer, next_norm
         self.attention = layer.self_attn

@@ -9,7 +9,7 @@ from torch.nn.modules import module as global_hooks
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from qlinear.acceleration.patches import Patches
-from qlinear.layer import KERNEL_DTYPES, QuantLinear
+from qlinear.layers.linear import KERNEL_DTYPES, QuantLinear
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 HOMES = {f"transformers.models.{name}.modeling_{name}" for name in ARCHITECTURES}

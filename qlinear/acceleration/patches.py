@@ -15,7 +15,7 @@ from torch import nn
 from transformers import masking_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from qlinear.layer import QuantLinear
+from qlinear.layers.linear import QuantLinear
 
 # The implementations that the decoder's attention equals, with the names of their attention and mask functions.
 ATTENTIONS = {

@@ -8,8 +8,8 @@ from torch import nn
 
 from qlinear.bench.pytorch_kernels import pytorch_microseconds
 from qlinear.bench.timing import cold_copies, microseconds, random_linear, size_in_bytes
-from qlinear.layer import QuantLinear
-from qlinear.quantize.model import linear_shapes
+from qlinear.layers.linear import QuantLinear
+from qlinear.models.convert import linear_shapes
 from qlinear.scheme import Scheme
 
 HEADING = (

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from qlinear.evaluate.divergence import logits_of
 from qlinear.evaluate.local_tasks import local_task
-from qlinear.evaluate.model import QlinearLM
-from qlinear.integrations.companions import needed_files
+from qlinear.hf.companions import needed_files
+from qlinear.plugins.lm_eval import QlinearLM
 from qlinear.scheme import OPTIONS
 
 KL_TOKENS, KL_LENGTH = 8192, 512

@@ -1,10 +1,10 @@
 """auto-round's own config, over GPTQ's or AWQ's tensors."""
 
 from qlinear.formats.awq import prepare_awq
+from qlinear.formats.base import Reader, Recipe, StoredModule
 from qlinear.formats.gptq import Grouping, Overrides, prepare_gptq
 from qlinear.formats.layouts import AWQ, V1, V2, layout_among
 from qlinear.formats.settings import Settings
-from qlinear.formats.stored import Reader, Recipe, StoredModule
 
 
 class AutoRoundReader(Reader):

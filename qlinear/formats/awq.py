@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qlinear.formats.base import Reader, Recipe, StoredModule
 from qlinear.formats.gptq import Grouping, Overrides, claim_grouped, grouped_layer
 from qlinear.formats.layouts import AWQ, layout_among
-from qlinear.formats.plain import PlainLayer
 from qlinear.formats.settings import Settings
-from qlinear.formats.stored import Reader, Recipe, StoredModule
 from qlinear.formats.words import unpack_words
+from qlinear.plain import PlainLayer
 
 
 def unpack_awq(words: Tensor, count: int) -> Tensor:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qlinear.formats.files import FLOATS
+from qlinear.checkpoints.files import FLOATS
+from qlinear.formats.base import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule
 from qlinear.formats.fp8 import FLOAT_WEIGHTS_NOTICE, require_wide_blocks
 from qlinear.formats.keys import REMEDY
-from qlinear.formats.plain import BITS, BLOCK_COLUMNS, Activations, PlainLayer
 from qlinear.formats.presets import PRESETS
 from qlinear.formats.settings import Patterns, Settings
-from qlinear.formats.stored import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule
 from qlinear.formats.words import unpack_words, word_count
+from qlinear.plain import BITS, BLOCK_COLUMNS, Activations, PlainLayer
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qlinear.formats.base import UnfitError, Writer, integer_zeros, is_head
 from qlinear.formats.compressed_tensors import PACKED
-from qlinear.formats.plain import BITS, BLOCK_COLUMNS, SMALLEST_GROUP, Activations, PlainLayer, per_row, regrouped
-from qlinear.formats.stored import UnfitError, Writer, integer_zeros, is_head
 from qlinear.formats.words import pack_words
+from qlinear.plain import BITS, BLOCK_COLUMNS, SMALLEST_GROUP, Activations, PlainLayer, per_row, regrouped
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from qlinear.formats.files import FLOATS
+from qlinear.checkpoints.files import FLOATS
+from qlinear.formats.base import ONE_NUMBER, Reader, Recipe, StoredModule
 from qlinear.formats.keys import AUTO_ROUND_ACTIVATIONS, AUTO_ROUND_TUNING, REMEDY
-from qlinear.formats.plain import BLOCK_COLUMNS, Activations, PlainLayer, fits_blocks
 from qlinear.formats.settings import Settings
-from qlinear.formats.stored import ONE_NUMBER, Reader, Recipe, StoredModule
+from qlinear.plain import BLOCK_COLUMNS, Activations, PlainLayer, fits_blocks
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 

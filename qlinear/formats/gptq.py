@@ -8,18 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qlinear.formats.files import FLOATS
-from qlinear.formats.keys import (
-    AUTO_ROUND_ACTIVATIONS,
-    AUTO_ROUND_TUNING,
-    GPTQ_TUNING,
-    REMEDY,
-    accept_all_but_run_time_steps,
-)
-from qlinear.formats.layouts import V1, V2, layout_among
-from qlinear.formats.plain import PlainLayer, per_row
-from qlinear.formats.settings import Patterns, Settings
-from qlinear.formats.stored import (
+from qlinear.checkpoints.files import FLOATS
+from qlinear.formats.base import (
     Reader,
     Recipe,
     Shape,
@@ -29,7 +19,17 @@ from qlinear.formats.stored import (
     integer_zeros,
     is_head,
 )
+from qlinear.formats.keys import (
+    AUTO_ROUND_ACTIVATIONS,
+    AUTO_ROUND_TUNING,
+    GPTQ_TUNING,
+    REMEDY,
+    accept_all_but_run_time_steps,
+)
+from qlinear.formats.layouts import V1, V2, layout_among
+from qlinear.formats.settings import Patterns, Settings
 from qlinear.formats.words import pack_words, unpack_words, word_count
+from qlinear.plain import PlainLayer, per_row
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 

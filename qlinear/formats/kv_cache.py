@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qlinear.formats.files import TensorFiles
+from qlinear.checkpoints.files import TensorFiles
 from qlinear.formats.settings import Settings
 
 SCHEME = "kv_cache_scheme"

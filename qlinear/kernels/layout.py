@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qlinear.activations import StaticRange
 from qlinear.kernels import tiling
 from qlinear.kernels.tiling import STEP, STRIP
-from qlinear.quantize.activations import StaticRange
 from qlinear.scheme import Scheme
 from qlinear.weight import E4M3, QuantizedWeight
 

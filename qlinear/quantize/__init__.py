@@ -1,1 +1,1 @@
-"""From float weights and models to quantized ones."""
+"""From a float weight to a quantized one."""

@@ -11,8 +11,8 @@ import transformers
 
 import qlinear
 from acceleration.twins import GREEDY, assert_follows, cache_of, generate, pair
-from checkpoints import TOKENS, assert_same_layers, distance, float_model, logits
 from qlinear.acceleration.replay import span_for
+from tiny_checkpoints import TOKENS, assert_same_layers, distance, float_model, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")
 

@@ -11,7 +11,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from acceleration.twins import assert_follows, cache_of, generate, pair
-from checkpoints import TOKENS, logits
+from tiny_checkpoints import TOKENS, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")
 

@@ -16,9 +16,9 @@ from transformers.models.llama import modeling_llama as llama
 
 import qlinear
 from acceleration.twins import assert_follows, cache_of, generate, pair
-from checkpoints import TOKENS, distance, float_model, logits
 from qlinear.acceleration import model as acceleration
 from qlinear.acceleration.eligibility import model_obstacle
+from tiny_checkpoints import TOKENS, distance, float_model, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")
 

@@ -5,7 +5,7 @@ import copy
 import torch
 
 import qlinear
-from checkpoints import TOKENS, distance, float_model
+from tiny_checkpoints import TOKENS, distance, float_model
 
 GREEDY = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
 

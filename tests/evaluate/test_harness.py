@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import qlinear
-from checkpoints import add_tokenizer, failure, float_model, logits
 from qlinear.cli import main
 from qlinear.evaluate.divergence import divergence, logits_of
+from tiny_checkpoints import add_tokenizer, failure, float_model, logits
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -180,7 +180,7 @@ def test_a_baseline_without_weights_is_refused_before_the_first_run(home, tmp_pa
 
 
 def test_the_model_type_finds_its_device_and_keeps_a_quantized_head(home, tmp_path):
-    from qlinear.evaluate.model import QlinearLM
+    from qlinear.plugins.lm_eval import QlinearLM
 
     expected = float_model()
     qlinear.quantize_model(expected, "w8a16", group_size=64, include="lm_head")

@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from checkpoints import ct_config, gptq_config
-from qlinear.formats.discovery import SIDE_CONFIGS, take_quantization
-from qlinear.formats.packed import packed_settings
-from qlinear.formats.registry import reader_for
+from qlinear.checkpoints.discovery import SIDE_CONFIGS, take_quantization
+from qlinear.checkpoints.packed import packed_settings
+from qlinear.checkpoints.registry import reader_for
 from qlinear.formats.settings import CheckpointError, Settings
+from tiny_checkpoints import ct_config, gptq_config
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64}
 ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64}

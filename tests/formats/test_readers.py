@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import qlinear
-from checkpoints import (
+from helpers import check_product, fake_quantize, runs_weight_only
+from tiny_checkpoints import (
     FIRST,
     Folder,
     as_awq,
@@ -20,7 +21,6 @@ from checkpoints import (
     gptq_config,
     quantized_layers,
 )
-from helpers import check_product, fake_quantize, runs_weight_only
 
 pytestmark = pytest.mark.filterwarnings(
     "error:qlinear", "ignore:qlinear.*Hopper GPU and the sm_90a build", "ignore:qlinear.*only the decode kernel"

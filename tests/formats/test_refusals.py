@@ -8,7 +8,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import qlinear
-from checkpoints import FIRST, Folder, as_awq, as_gptq, as_packed_ct, as_unpacked, ct_config, float_model, gptq_config
+from tiny_checkpoints import (
+    FIRST,
+    Folder,
+    as_awq,
+    as_gptq,
+    as_packed_ct,
+    as_unpacked,
+    ct_config,
+    float_model,
+    gptq_config,
+)
 
 FORMATS = {
     "gptq": (gptq_config(desc_act=True), as_gptq, {"act_order": True}),

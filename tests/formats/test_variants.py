@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import qlinear
-from checkpoints import (
+from helpers import check_product, fake_quantize
+from qlinear.checkpoints.registry import reader_for
+from qlinear.formats.presets import PRESETS
+from qlinear.formats.settings import CheckpointError, Settings
+from tiny_checkpoints import (
     FIRST,
     Folder,
     as_awq,
@@ -17,10 +21,6 @@ from checkpoints import (
     gptq_config,
     quantized_layers,
 )
-from helpers import check_product, fake_quantize
-from qlinear.formats.presets import PRESETS
-from qlinear.formats.registry import reader_for
-from qlinear.formats.settings import CheckpointError, Settings
 
 pytestmark = pytest.mark.filterwarnings("error:qlinear")
 

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checkpoints import words
 from qlinear.formats.awq import unpack_awq
 from qlinear.formats.words import pack_words, unpack_words
+from tiny_checkpoints import words
 
 
 def word(bits):

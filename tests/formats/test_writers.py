@@ -12,14 +12,14 @@ from safetensors.torch import load_file, save_file
 
 from helpers import SCHEMES, make_case
 from qlinear import QuantLinear
+from qlinear.checkpoints.files import TensorFiles
+from qlinear.checkpoints.packed import PackedLayer, packed_settings
+from qlinear.checkpoints.registry import SAVE_FORMATS, reader_for, stored_tensors, write_in
+from qlinear.checkpoints.source import LayerSource
+from qlinear.checkpoints.write import write_shards
+from qlinear.formats.base import StoredModule, UnfitError
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
-from qlinear.formats.files import TensorFiles
-from qlinear.formats.packed import PackedLayer, packed_settings
-from qlinear.formats.registry import SAVE_FORMATS, reader_for, stored_tensors, write_in
 from qlinear.formats.settings import Settings
-from qlinear.formats.shards import write_shards
-from qlinear.formats.source import LayerSource
-from qlinear.formats.stored import StoredModule, UnfitError
 from qlinear.notices import Notices
 
 

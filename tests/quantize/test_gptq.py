@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qlinear.quantize.activations import range_covering
+from qlinear.activations import range_covering
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import load_scheme, presets

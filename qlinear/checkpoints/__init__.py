@@ -1,0 +1,1 @@
+"""Checkpoint folders: opening them, reading their layers, and writing them whole."""

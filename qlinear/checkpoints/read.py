@@ -1,0 +1,111 @@
+"""Opens a checkpoint folder or hub repository: its configs, and its tensors' headers."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import cached_file
+
+from qlinear.checkpoints.discovery import take_quantization
+from qlinear.checkpoints.files import DTYPES, FLOATS, INDEX_SUFFIX, WEIGHTS, Fetch, TensorFiles, open_weights
+from qlinear.checkpoints.packed import PackedReader
+from qlinear.checkpoints.registry import reader_for
+from qlinear.formats.base import Reader
+from qlinear.formats.settings import CheckpointError, Settings, read_json
+
+FILE_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+HUB_KEYWORDS = (*FILE_KEYWORDS, "code_revision")
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass
+class Checkpoint:
+    name: str
+    hub: dict[str, Any]  # the keywords that say where its files come from
+    fetch: Fetch
+    config: Settings  # without its quantization config
+    quantization: Settings | None
+    reader: Reader | None  # None for a float checkpoint
+    files: TensorFiles | None  # None where the weights are pickled
+
+
+def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **hub: Any) -> Checkpoint:
+    name = os.fspath(Path(name).expanduser() if str(name).startswith("~") else name)
+    fetch = fetcher(name, hub)
+    if (path := fetch("config.json")) is None:
+        raise CheckpointError(f"{name} has no config.json, so it is not a transformers checkpoint")
+    config = read_json(path)
+    quantization = take_quantization(config, fetch)
+    reader = None if quantization is None else reader_for(quantization)
+
+    names = [config.get("transformers_weights", str, "").removesuffix(INDEX_SUFFIX)]
+    config.values.pop("transformers_weights", None)
+    names.append(WEIGHTS if variant is None else f"model.{variant}.safetensors")
+    if quantization is not None:  # as auto-gptq names its file
+        bits, group_size = (quantization.values.get(key) for key in ("bits", "group_size"))
+        stems = [quantization.values.get("model_file_base_name"), f"gptq_model-{bits}bit-{group_size}g"]
+        names += [f"{stem}.safetensors" for stem in stems if stem]
+    files = open_weights(fetch, names)
+    if reader is None and files is not None and any(_is_packed_header(name, files) for name in files.entries):
+        reader = PackedReader(config)  # a model whose inner part was quantized saves its buffers as they are
+    return Checkpoint(name, hub, fetch, config, quantization, reader, files)
+
+
+def has_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether one lies beside the weights, where plain transformers applies it."""
+    return (path := checkpoint.fetch(ADAPTER_CONFIG)) is not None and read_json(path) is not None
+
+
+def refuse_adapter(checkpoint: Checkpoint) -> None:
+    if has_adapter(checkpoint):
+        raise ValueError(
+            f"{checkpoint.name} also holds an adapter, which is part of the model and would be left out. Merge it into "
+            f"the float model with PEFT's merge_and_unload() and quantize that; or move {ADAPTER_CONFIG} and its "
+            "weights to another folder, and load them onto the result with model.load_adapter(folder)"
+        )
+
+
+def safetensors_of(checkpoint: Checkpoint) -> TensorFiles:
+    if checkpoint.files is None:
+        raise CheckpointError(
+            f"{checkpoint.name} has neither {WEIGHTS} nor an index of shards. Pickled weights (.bin, .pt) can run "
+            "code, so they are not opened. If you trust a float model's, pass use_safetensors=False to from_pretrained"
+        )
+    return checkpoint.files
+
+
+def stored_dtype(files: TensorFiles) -> torch.dtype:
+    """That of the largest float tensor, for a config that names none."""
+    floats = [entry for entry in files.entries.values() if entry.dtype in FLOATS]
+    largest = max(floats, key=lambda entry: entry.nbytes).dtype if floats else "F32"
+    return DTYPES[largest]
+
+
+def file_keywords(hub: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in hub.items() if key in FILE_KEYWORDS}
+
+
+def fetcher(name: str, hub: dict[str, Any]) -> Fetch:
+    folder = Path(name, hub.get("subfolder") or "")
+    if Path(name).is_dir():
+        return lambda file: folder / file if (folder / file).is_file() else None
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(name).exists():
+        raise FileNotFoundError(f"{name} is neither a folder nor the name of a hub repository")
+
+    def download(file: str) -> Path | None:
+        try:
+            path = cached_file(name, file, **file_keywords(hub), **lenient if file != "config.json" else {})
+        except OSError as error:
+            raise OSError(f"{name} is not a folder, and {file} cannot be had from the hub: {error}") from error
+        return None if path is None else Path(path)
+
+    # Offline, the cache cannot tell a file that does not exist from one that was never asked for.
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return download
+
+
+def _is_packed_header(name: str, files: TensorFiles) -> bool:
+    return name.endswith(".header") and name.removesuffix("header") + "codes" in files.entries

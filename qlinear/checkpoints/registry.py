@@ -1,0 +1,73 @@
+"""Which reader a config calls for, and which writers a format's name stands for."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor
+
+from qlinear.checkpoints.packed import VERSION_KEY, PackedLayer, PackedReader
+from qlinear.formats.auto_round import AutoRoundReader
+from qlinear.formats.awq import AwqReader
+from qlinear.formats.base import Reader, UnfitError, Writer
+from qlinear.formats.compressed_tensors import CompressedTensorsReader
+from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
+from qlinear.formats.fp8 import Fp8Reader
+from qlinear.formats.gptq import GptqReader, GptqWriter
+from qlinear.formats.keys import refuse_unaccounted
+from qlinear.formats.settings import Settings
+
+T = TypeVar("T")
+
+READERS: dict[str, Callable[[Settings], Reader]] = {
+    "gptq": GptqReader,
+    "awq": AwqReader,
+    "auto-round": AutoRoundReader,
+    "compressed-tensors": CompressedTensorsReader,
+    "fp8": Fp8Reader,
+}
+ALIASES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "compressed_tensors": "compressed-tensors"}
+SAVE_FORMATS = ("compressed-tensors", "gptq", "packed")  # in order of preference
+
+
+def method_of(settings: Settings) -> str:
+    """Empty if nothing tells. Old side files name no method."""
+    implied = "awq" if "w_bit" in settings else "gptq" if "desc_act" in settings else ""
+    method = settings.get("quant_method", str, implied).lower()
+    return ALIASES.get(method, method)
+
+
+def reader_for(settings: Settings) -> Reader:
+    """Every key is applied, known to be harmless, or refused."""
+    reader = PackedReader(settings) if VERSION_KEY in settings else READERS[_known_method(settings)](settings)
+    refuse_unaccounted(settings)
+    return reader
+
+
+def _known_method(settings: Settings) -> str:
+    if settings.get("load_in_4bit", bool, False) or settings.get("load_in_8bit", bool, False):
+        raise settings.error("quant_method", f"is bitsandbytes; qlinear reads {', '.join(READERS)}")
+    method = method_of(settings)
+    method = method if method in READERS else settings.choice("quant_method", READERS)
+    settings.choice("method", [method], method, "quant_method contradicts it; ")  # GPTQModel writes both
+    return method
+
+
+def write_in(save_format: str, write: Callable[[Writer | None], T]) -> T:
+    """Calls `write` with a fresh writer of that format; None stands for the packed one. Raises UnfitError."""
+    if save_format not in SAVE_FORMATS:
+        raise ValueError(f"unknown format {save_format!r}; qlinear writes {', '.join(SAVE_FORMATS)}")
+    if save_format != "gptq":
+        return write(None if save_format == "packed" else CompressedTensorsWriter())
+    try:
+        return write(GptqWriter(v1=True))
+    except UnfitError:
+        return write(GptqWriter(v1=False))
+
+
+def stored_tensors(writer: Writer | None, name: str, layer: PackedLayer) -> dict[str, Tensor]:
+    """On the CPU, by full name."""
+    try:
+        tensors = layer.packed.tensors() if writer is None else writer.tensors(name, layer.to_plain())
+    except UnfitError as error:
+        raise UnfitError(f"{writer and writer.name} cannot hold {name} exactly, since it has {error}") from None
+    return {f"{name}.{suffix}": tensor.contiguous().cpu() for suffix, tensor in tensors.items()}

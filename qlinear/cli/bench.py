@@ -1,0 +1,72 @@
+"""Measure error, time, GB/s and TFLOPS on this GPU, beside bf16 and PyTorch's own kernels."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import torch
+
+from qlinear.bench.measure import HEADING, Row, measure, model_shapes
+from qlinear.cli.arguments import positive
+from qlinear.scheme import load_scheme, presets
+
+LLAMA_8B_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--shapes", nargs="+", type=_shape, default=LLAMA_8B_SHAPES, metavar="NxK", help="default: Llama-3 8B's layers"
+    )
+    source.add_argument("--model", help="take the shapes from this model's config (a hub name or a folder)")
+    parser.add_argument(
+        "--schemes",
+        nargs="+",
+        choices=presets(),
+        metavar="SCHEME",
+        help=f"default: all of {', '.join(presets())}; with --group-size, those that have groups",
+    )
+    parser.add_argument("--group-size", type=int, help="default: each preset's")
+    parser.add_argument(
+        "--batches", nargs="+", type=positive, default=[1, 16, 128, 4096], metavar="M", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--spaced", action="store_true", help="put a tiny ordinary kernel before each call, as a model does"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="save a chart, as .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace) -> None:
+    names = args.schemes or [name for name, one in presets().items() if not (args.group_size and one.is_blockwise)]
+    schemes = [load_scheme(name, group_size=args.group_size) for name in names]
+    for path in filter(None, (args.json, args.chart)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
+    if args.chart:
+        from qlinear.bench import chart
+
+        chart.check_format(args.chart)
+    shapes = model_shapes(args.model) if args.model else args.shapes
+    if not torch.cuda.is_available():
+        raise ValueError("bench times the CUDA kernels, and torch sees no CUDA GPU")
+
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    print(machine, HEADING, sep="\n")
+    rows: list[Row] = []
+    for n, k in shapes:
+        for row in measure(schemes, n, k, args.batches, args.spaced):
+            print(row, flush=True)
+            rows.append(row)
+        if args.json:  # after every shape, so that an interrupt keeps what was measured
+            settings = {"machine": machine, "group_size": args.group_size, "spaced": args.spaced}
+            args.json.write_text(json.dumps(settings | {"rows": [row._asdict() for row in rows]}) + "\n")
+    if args.chart:
+        chart.save_chart(rows, machine, args.chart)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)[xX](\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x14336")
+    return positive(match[1]), positive(match[2])

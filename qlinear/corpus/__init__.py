@@ -1,0 +1,1 @@
+"""From calibration text, in any kind of file, to windows of tokens."""

@@ -1,0 +1,125 @@
+"""Calibration text, from a file, a data set or strings, as windows of tokens."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlinear.corpus.chats import Chat
+from qlinear.corpus.fields import joined
+from qlinear.corpus.records import UnknownShape, record_parts
+from qlinear.corpus.sources import CHUNK_CHARACTERS, Chunk, read_records
+from qlinear.corpus.templating import plain_texts, templated
+from qlinear.notices import Notices
+from qlinear.textfiles import MAX_BLANK, check_depth, refuse_pointer
+
+Calibration = str | os.PathLike[str] | Iterable[str | dict[str, Any] | list[dict[str, Any]]]
+
+LEAST_TOKENS = 32
+MAX_SHARE = 0.9  # of the windows, for one token
+MAX_EMPTY_RECORDS = 100_000
+PIECE_CHARACTERS = 2 * CHUNK_CHARACTERS  # so that a text file's chunks stay whole
+
+
+def calibration_windows(source: Calibration, tokenizer: Any, count: int, length: int, notices: Notices) -> Tensor:
+    """The first `count` consecutive windows, as [count, length], or as many as there are. It reads no further."""
+    bos = tokenizer.bos_token_id
+    start = [bos] if bos is not None and tokenizer("a").input_ids[:1] == [bos] else []  # if the model expects it
+    step, tokens = length - len(start), list[int]()
+    if isinstance(source, str | os.PathLike):
+        name, records = os.fspath(source), read_records(os.fspath(source), notices)
+    else:
+        name, records = "the given text", ((f"calibration[{index}]", one) for index, one in enumerate(source))
+    for encoded in _tokenized(_texts(records, tokenizer, name, notices), tokenizer, name):
+        tokens += encoded[1:] if not tokens and start == encoded[:1] else encoded
+        if len(tokens) >= count * step:
+            break
+    _check_variety(tokens[: max(count * step, LEAST_TOKENS)], tokenizer, name)
+    if len(tokens) < min(LEAST_TOKENS, step):
+        raise ValueError(f"{name} has {len(tokens)} tokens, too few to calibrate on; {count * length} were asked for")
+    step = min(step, len(tokens))
+    windows = [start + tokens[at : at + step] for at in range(0, len(tokens) - step + 1, step)[:count]]
+    if len(windows) * len(windows[0]) < count * length:
+        used = f"{len(windows)} x {len(windows[0])}"
+        notices.add(f"too little calibration text: {used} tokens, not {count} x {length}. Add more to", name)
+    return torch.tensor(windows)
+
+
+def _check_variety(tokens: list[int], tokenizer: Any, name: str) -> None:
+    """GPTQ would fit the weights to that one input, at the cost of all others."""
+    remedy = "Calibrate on text like that which the model will see"
+    if not (words := tokenizer.decode(tokens).split()):
+        raise ValueError(f"{name} is blank, as far as calibration reads it. {remedy}")
+    if len(tokens) < LEAST_TOKENS:
+        return
+    token, times = Counter(tokens).most_common(1)[0]
+    if times > MAX_SHARE * len(tokens):
+        found = f"{tokenizer.decode([token])!r:.40} is {times} of its first {len(tokens)} tokens"
+        raise ValueError(f"{name} is one repeated token: {found}. {remedy}")
+    # A word or a character can take several tokens, and the last one may be cut short.
+    for units in (words[:-1], "".join(words).rstrip("\ufffd")):
+        if len(units) > 2 and len(set(units)) == 1:
+            raise ValueError(f"{name} is one repeated token or word, {units[0]!r:.40}. {remedy}")
+
+
+def _tokenized(texts: Iterable[str], tokenizer: Any, name: str) -> Iterator[list[int]]:
+    empty_records = empty_characters = 0
+    for piece in (piece for text in texts for piece in _pieces(text)):
+        if encoded := piece and tokenizer(piece, add_special_tokens=False, verbose=False).input_ids:
+            empty_records = empty_characters = 0
+            yield encoded
+            continue
+        empty_records, empty_characters = empty_records + 1, empty_characters + len(piece)
+        if empty_records > MAX_EMPTY_RECORDS or empty_characters > MAX_BLANK:
+            limit = f"{MAX_EMPTY_RECORDS:,} records or {MAX_BLANK:,} characters"
+            raise ValueError(f"{name} is blank for more than the limit of {limit} in a row")
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """A tokenizer needs over 100 bytes for each character. A cut before a space splits no token."""
+    at = 0
+    while len(text) - at > PIECE_CHARACTERS:
+        space = text.rfind(" ", at + CHUNK_CHARACTERS, at + PIECE_CHARACTERS)
+        end = space if space > 0 else at + PIECE_CHARACTERS
+        yield text[at:end]
+        at = end
+    yield text[at:]
+
+
+def _texts(records: Iterable[tuple[str, Any]], tokenizer: Any, name: str, notices: Notices) -> Iterator[str]:
+    def left_out(field: str) -> None:
+        notices[f'"{field}" is left out as a label where it has only a word or two'] = [name]
+
+    for place, record in records:
+        if isinstance(record, Chunk):
+            text = record.text
+        else:
+            try:
+                parts = record_parts(check_depth(record), left_out)
+                text = "".join(_as_text(part, tokenizer, name, notices) for part in parts)
+            except UnknownShape as error:
+                raise ValueError(f"{place} {error}") from None
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from error
+        refuse_pointer(text, place)
+        if half := re.search("[\ud800-\udfff]", text):  # JSON can spell one, and tokenizers crash on it
+            raise ValueError(f"{place} has {half[0]!r}, which is half of a character; remove it")
+        yield text
+
+
+def _as_text(part: str | Chat, tokenizer: Any, name: str, notices: Notices) -> str:
+    if isinstance(part, str):
+        return part.rstrip("\n") + "\n\n" if part.strip() else ""
+    if not any(text.strip() for text in plain_texts(part)):  # a template would hide that it is blank
+        return ""
+    if not tokenizer.chat_template:
+        notices["the model has no chat template, so the messages are joined as plain text"] = [name]
+        return _as_text(joined(plain_texts(part)), tokenizer, name, notices)
+    text, ignored = templated(part, tokenizer)
+    for kind in ignored:
+        notices[f"the model's chat template ignores {kind}, so they follow the chat as plain text"] = [name]
+    return text + _as_text(joined(one for texts in ignored.values() for one in texts), tokenizer, name, notices)

@@ -1,0 +1,70 @@
+"""The quantization config of a folder that we write."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from qlinear.checkpoints.packed import packed_settings
+from qlinear.formats.base import Writer
+from qlinear.formats.kv_cache import KvCache
+from qlinear.hf.names import stored_names
+from qlinear.hf.portability import guarded
+from qlinear.models.experts import expert_names
+
+STACK = re.compile(r"(.*\bexperts)\.down_proj")
+
+
+def quantization_settings(
+    model: Any,
+    writer: Writer | None,
+    layers: Collection[str],
+    tensors: Collection[str],
+    kv_cache: KvCache | None = None,
+    in_files: Mapping[str, str] | None = None,
+    unused: Mapping[str, Sequence[int]] | None = None,
+) -> dict[str, Any]:
+    """Once `writer` has written the quantized `layers`, among `tensors`. Adds to its notices.
+
+    `in_files` is as for `stored_names`, and `unused` has the shapes of the float tensors that the model does not run.
+    """
+    if writer is None:
+        return packed_settings() if kv_cache is None else kv_cache.added_to(packed_settings())
+    floats = float_layers(model, layers)
+    names = stored_names(model, [*floats, *layers], in_files or {})
+    aliases = {stored: _other_spellings(model, name, names) for name, stored in names.items()}
+    settings = writer.settings([*(names[name] for name in floats), *_layers_among(unused or {})], aliases)
+    settings = settings if kv_cache is None else kv_cache.added_to(settings)
+    return guarded(settings, model, writer, {name: names[name] for name in layers}, tensors)
+
+
+def float_layers(model: Any, quantized: Collection[str]) -> list[str]:
+    """What another loader might take for linear layers, such as routers and experts, and is not quantized."""
+    found = []
+    for name, module in model.named_modules(remove_duplicate=False):
+        if getattr(module._parameters.get("down_proj"), "ndim", 0) == 3:
+            found += [f"{name}.{part}" for part in expert_names(module)]
+        elif getattr(module._parameters.get("weight"), "ndim", 0) == 2 and not isinstance(module, nn.Embedding):
+            found.append(name)
+    return [name for name in found if name not in quantized]
+
+
+def _layers_among(shapes: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    for name, shape in shapes.items():
+        if len(shape) == 2 and name.endswith(".weight"):
+            yield name.removesuffix(".weight")
+        elif len(shape) == 3 and (stack := STACK.fullmatch(name)):
+            yield from (
+                f"{stack[1]}.{index}.{part}_proj" for index in range(shape[0]) for part in ("gate", "up", "down")
+            )
+
+
+def _other_spellings(model: Any, name: str, taken: Collection[str]) -> list[str]:
+    """Its name in this class, in the base model or one with a head, and in the text model of a multimodal one."""
+    prefix = f"{model.base_model_prefix}."
+    others = (
+        prefix + name if model.base_model is model else name.removeprefix(prefix),
+        name.replace("language_model.", ""),
+    )
+    return [name, *(other for other in others if other not in taken)]

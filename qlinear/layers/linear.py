@@ -1,0 +1,270 @@
+"""QuantLinear: nn.Linear on a packed, quantized weight."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from qlinear.activations import checked_range
+from qlinear.kernels import ops, plan, reference
+from qlinear.kernels.catalog import Gpu, Kernel, Shape, shape_of, usable_kernels
+from qlinear.kernels.heuristic import choose_kernels
+from qlinear.kernels.layout import BUFFERS, PackedWeight, describe_header, pack, unpack
+from qlinear.layers.floats import float_weight
+from qlinear.layers.gradients import FrozenWeight
+from qlinear.layers.weight_view import READ_ONLY, WeightView
+from qlinear.quantize.rounding import quantize_weight
+from qlinear.scheme import Scheme, load_scheme
+from qlinear.weight import checked_weight, real_tensor, stored_floats
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16)
+INPUT_DTYPES = (*KERNEL_DTYPES, torch.float32, torch.float64)
+
+
+class QuantLinear(nn.Module):
+    """y = x W^T + bias, from [..., K] to [..., N] in x's dtype. Build one with `from_float` or `from_quantized`.
+
+    bf16 and fp16 input on a GPU runs on fused kernels. Anything else runs on a PyTorch reference.
+    """
+
+    # All integer tensors, so that casting the module cannot touch codes or scales.
+    codes: Tensor
+    groups: Tensor
+    channels: Tensor | None
+    columns: Tensor | None
+    input_range: Tensor | None
+    header: Tensor
+    bias: nn.Parameter | None
+    # An index, since a torch.device here makes torch.compile check every guard of the enclosing module at each call.
+    _planned_gpu: int | None
+
+    def __init__(self, packed: PackedWeight, scheme: Scheme, bias: Tensor | None, float_dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = packed.layout.n, packed.layout.k
+        self.scheme = scheme
+        self._layout = packed.layout
+        self._float_dtype = float_dtype
+        for name, tensor in (dict.fromkeys(BUFFERS) | packed.tensors()).items():
+            self.register_buffer(name, tensor)
+        self.register_parameter("bias", None if bias is None else self._checked_bias(bias, packed.codes.device))
+        self._forced_kernel: str | None = None
+        self._reported_reference = False
+        self._prepare()
+
+    @classmethod
+    def from_float(
+        cls,
+        linear: nn.Module,
+        scheme: str | Scheme = "w4a16",
+        *,
+        input_scale: Tensor | float | None = None,
+        input_zero: Tensor | int | None = None,
+        **options: Any,
+    ) -> "QuantLinear":
+        """Quantizes an nn.Linear or a transformers Conv1D, which is left as it was. Keywords are `from_quantized`'s."""
+        scheme = load_scheme(scheme, **options)
+        static, weight = checked_range(input_scale, input_zero, scheme), float_weight(linear)
+        layer = cls(pack(quantize_weight(weight, scheme), scheme, static), scheme, linear.bias, weight.dtype)  # type: ignore[arg-type]
+        return layer.train(linear.training)
+
+    @classmethod
+    def from_quantized(
+        cls,
+        values: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        bias: Tensor | None = None,
+        scheme: str | Scheme = "w4a16",
+        *,
+        g_idx: Tensor | None = None,
+        input_scale: Tensor | float | None = None,
+        input_zero: Tensor | int | None = None,
+        **options: Any,
+    ) -> "QuantLinear":
+        """Packs the weight (values - zeros) * scales, on the device of `values`.
+
+        Args:
+            values: [N, K], one signed code per element: int8, or float8_e4m3fn for the fp8 schemes.
+            scales: [N, groups] or [row blocks, groups], of any float type and either sign. They are never rounded.
+            zeros: signed integers or floats, shaped like `scales`.
+            bias: [N], of any float type.
+            scheme: a preset's name.
+            g_idx: [K], the group of each column, for act-order checkpoints.
+            input_scale: one static scale for 8-bit activations. Without it, scales are dynamic.
+            input_zero: the static zero point of int8 activations.
+            options: such as `group_size` (-1: per channel); they override the preset's.
+        """
+        scheme = load_scheme(scheme, **options)
+        weight = checked_weight(values, scales, zeros, g_idx, scheme)
+        packed = pack(weight, scheme, checked_range(input_scale, input_zero, scheme))
+        return cls(packed, scheme, bias, weight.scales.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor) or (dtype := x.dtype) not in INPUT_DTYPES:
+            raise TypeError(
+                f"the input must be a bfloat16, float16 or float32 tensor, not {getattr(x, 'dtype', type(x))}"
+            )
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"the input must be [..., {self.in_features}], not {list(x.shape)}")
+        if forward_ad._current_level >= 0:  # the op would drop the tangent, which then reads as zero
+            raise NotImplementedError("QuantLinear has no forward-mode derivative, as jvp needs; use backward()")
+        if dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
+            x = x.to(torch.get_autocast_dtype("cuda"))
+        # Eager decoding is bound by the host, where Module.__getattr__ would cost as much as the launch.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            return FrozenWeight.apply(x, bias, self)  # type: ignore[no-any-return]
+        return self._multiply(x, bias)
+
+    def dequantize(self) -> Tensor:
+        """The float32 [N, K] weight: exactly (values - zeros) * scales, in the original column order."""
+        return unpack(self._packed()).dequantize()
+
+    @property
+    def weight(self) -> Tensor:
+        """A read-only stand-in for nn.Linear's weight, which costs nothing until something computes with it."""
+        if torch.compiler.is_compiling():  # the compiler drops this where only its dtype or shape is used
+            return self.dequantize().to(self._float_dtype)
+        return WeightView(self.dequantize, (self.out_features, self.in_features), self._float_dtype, self.codes.device)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        if getattr(value, "dequantizer", None) != self.dequantize:  # PEFT hands a layer its own weight as it unloads
+            raise RuntimeError(READ_ONLY)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":  # assigning a Parameter comes here, and not to the setter
+            raise RuntimeError(READ_ONLY)
+        super().register_parameter(name, param)
+
+    def kernel_for(self, x: Tensor | int) -> str:
+        """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""
+        if not self.codes.is_cuda or (isinstance(x, Tensor) and x.dtype not in KERNEL_DTYPES):
+            return "reference"
+        return plan.look_up(self._ranges(), x.numel() // self.in_features if isinstance(x, Tensor) else x).name
+
+    def available_kernels(self) -> list[str]:
+        """The names that `force_kernel` takes on the layer's GPU. Each is right for every input."""
+        return list(self._kernels_by_name())
+
+    def force_kernel(self, name: str | None) -> None:
+        """Runs every call on the named kernel. None hands the choice back to the heuristic."""
+        if name is not None and name not in self._kernels_by_name():
+            raise ValueError(f"no kernel {name!r} for this layer on {self.codes.device}; see available_kernels()")
+        self._forced_kernel = name
+        self._prepare()
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, {self.scheme}"
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        buffers, device = self._buffers, x.device
+        codes: Any = buffers["codes"]
+        if device != codes.device:
+            raise ValueError(f"the input is on {device} but the layer is on {codes.device}; move one to the other")
+        if (device.index != self._planned_gpu or x.dtype not in KERNEL_DTYPES) and not x.is_cpu and not x.is_meta:
+            if not x.is_cuda or x.dtype not in KERNEL_DTYPES:
+                self._report_reference()
+                return reference.linear(x, self._packed(), bias)
+            self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
+        return ops.call(
+            ops.linear,
+            x,
+            codes,
+            buffers["groups"],
+            buffers["channels"],
+            buffers["columns"],
+            buffers["input_range"],
+            bias,
+            self._layout_text,
+            self._plan,
+        )
+
+    @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
+    def _report_reference(self) -> None:
+        if not self._reported_reference:
+            self._reported_reference = True
+            warnings.warn(
+                "qlinear: this input runs on the slow PyTorch reference, since the fused kernels take only bfloat16 "
+                "and float16 on a CUDA GPU. Cast the model, for example with model.to(torch.bfloat16).",
+                stacklevel=1,
+            )
+
+    def _packed(self) -> PackedWeight:
+        return PackedWeight(self.codes, self.groups, self.channels, self.columns, self.input_range, self._layout)
+
+    def _checked_bias(self, bias: Tensor, device: torch.device) -> nn.Parameter:
+        bias = real_tensor(bias, "bias")
+        if not bias.is_floating_point():
+            raise TypeError(f"bias must be a float tensor, not {bias.dtype}")
+        if bias.shape != (self.out_features,):
+            raise ValueError(f"bias must be [{self.out_features}], not {list(bias.shape)}")
+        return nn.Parameter(stored_floats(bias, "bias values").to(device, copy=True).contiguous(), requires_grad=False)
+
+    def _target(self) -> tuple[Gpu, Shape]:
+        gpu = ops.describe_gpu(self.codes.device.index)
+        return gpu, shape_of(self._layout, self._packed().width, gpu)
+
+    def _kernels_by_name(self) -> Mapping[str, Kernel]:
+        return usable_kernels(*self._target()) if self.codes.is_cuda else {}
+
+    def _ranges(self) -> plan.Ranges:
+        if self._forced_kernel is None:
+            return choose_kernels(*self._target())
+        if self._forced_kernel not in (kernels := self._kernels_by_name()):
+            raise ops.KernelsUnavailableError(f"{self._forced_kernel} cannot run on this GPU; call force_kernel(None)")
+        return [(1, kernels[self._forced_kernel])]
+
+    def _make_plan(self) -> None:
+        self._plan = plan.encode(self._ranges())
+        self._planned_gpu = self.codes.device.index
+        if notice := plan.notice(self._target()[0], self._layout):
+            warnings.warn(notice, stacklevel=1)
+        # The kernels fetch weights before the previous kernel has finished, so that one must not be writing them.
+        with torch.cuda.device(self.codes.device):
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream().synchronize()
+
+    def _prepare(self) -> None:
+        """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
+        self._layout_text = self._layout.as_text()
+        self._plan = ""
+        self._planned_gpu = None
+        if self.codes.is_cuda:
+            with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
+                self._make_plan()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "QuantLinear":
+        def sparing_integers(tensor: Tensor) -> Any:  # unlike every other cast, Module.type takes them too
+            if not tensor.is_floating_point() and (probe := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(probe.device)
+            return fn(tensor)
+
+        super()._apply(sparing_integers, recurse)
+        self._float_dtype = fn(torch.empty(0, dtype=self._float_dtype)).dtype
+        self._prepare()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        header, expected = state_dict.get(f"{prefix}header"), self._packed().header()
+        if header is not None and (found := header.flatten().tolist()) != expected:
+            errors = args[-1]
+            errors.append(
+                f"{prefix}header: found {describe_header(found)}, but the layer is {describe_header(expected)}"
+            )
+            return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._prepare()
+
+
+def has_quantized_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, QuantLinear) for module in model.modules())

@@ -1,0 +1,1 @@
+"""Chooses and replaces the layers of any torch model."""

@@ -1,0 +1,106 @@
+"""Replaces a model's linear layers in place, and reports what was and was not converted."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from qlinear.layers.dispatch import hook_like, hook_of, weights_present
+from qlinear.layers.floats import float_weight, weight_shape
+from qlinear.layers.linear import QuantLinear
+from qlinear.models.anatomy import joined
+from qlinear.models.experts import expert_linears, is_stacked_experts, own_copy, unstack
+from qlinear.models.rules import load_rules
+from qlinear.models.targets import Selection, Target, select_layers
+from qlinear.notices import some_of
+from qlinear.scheme import Scheme
+from qlinear.weight import extremes, real_tensor
+
+
+@dataclass
+class Report:
+    """What `quantize_model` did. Print it."""
+
+    scheme: Scheme
+    converted: list[str] = field(default_factory=list)  # module names
+    skipped: dict[str, str] = field(default_factory=dict)  # name: reason
+    bytes_before: int = 0
+    bytes_after: int = 0
+    float_share: float = 1.0  # of the model's weights
+
+    def __str__(self) -> str:
+        lines = [
+            f"Converted {len(self.converted)} layers to {self.scheme}" + some_of(self.converted),
+            f"Size: {self.bytes_before / 2**20:.1f} MiB -> {self.bytes_after / 2**20:.1f} MiB; "
+            f"{self.float_share:.0%} of the weights stay float",
+        ]
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[reason].append(name)
+        lines += [f"Skipped {len(names)} ({reason})" + some_of(names) for reason, names in by_reason.items()]
+        return "\n".join(lines)
+
+
+def convert_layers(model: nn.Module, selection: Selection, scheme: Scheme) -> Report:
+    """Bad weights raise an error before anything is replaced. `scheme` is the usual one, for the report."""
+    report = Report(scheme, skipped=selection.skipped, bytes_before=_size_in_bytes(model))
+    for target in selection.targets:
+        _check_weights(model.get_submodule(target.names[0]), target)
+    for target in selection.targets:  # holds names, not modules, so that each float layer is freed once it is replaced
+        _convert(model, target)
+        report.converted += [joined(name, part) for name in target.names for part in target.choices]
+
+    floats = sum(parameter.numel() for parameter in model.parameters())
+    quantized = sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, QuantLinear))
+    report.bytes_after, report.float_share = _size_in_bytes(model), floats / max(1, floats + quantized)
+    return report
+
+
+def require_finite(model: nn.Module) -> None:
+    """For a transformers model, in which no weight is meant to be infinite."""
+    for name, parameter in model.named_parameters():
+        if parameter.numel() > 1 and not parameter.is_meta and not extremes(parameter).isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity. Nothing was converted")
+
+
+def linear_shapes(model: nn.Module) -> list[tuple[int, int]]:
+    """(N, K) of each layer that quantize_model would convert. The model may be on the meta device."""
+    modules = [model.get_submodule(names[0]) for names, _ in select_layers(model, load_rules("w4a16")).targets]
+    return [weight_shape(layer) for module in modules for layer in _layers_in(module).values()]
+
+
+def _layers_in(module: nn.Module) -> Mapping[str, nn.Module]:
+    """A target's linear layers, by their names within it."""
+    return expert_linears(module) if is_stacked_experts(module) else {"": module}
+
+
+def _check_weights(module: nn.Module, target: Target) -> None:
+    with weights_present(module):
+        layers = _layers_in(module)
+        for part in target.choices:
+            try:
+                float_weight(layer := layers[part])
+                if layer.bias is not None and not real_tensor(layer.bias, "the bias").isfinite().all():  # type: ignore[arg-type]
+                    raise ValueError("the bias holds NaN or infinity")
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{joined(target.names[0], part)}: {error}. Nothing was converted") from None
+
+
+def _convert(model: nn.Module, target: Target) -> None:
+    module, layers = model.get_submodule(target.names[0]), dict[str, nn.Module]()
+    with weights_present(module):
+        for part, layer in _layers_in(module).items():
+            choice = target.choices.get(part)
+            layers[part] = own_copy(layer) if choice is None else QuantLinear.from_float(layer, choice.scheme)
+    for layer in layers.values() if (hook := hook_of(module)) else ():
+        hook_like(layer, hook, hook.offload)
+    if "" not in layers:
+        unstack(module, layers)
+    for name in target.names if "" in layers else ():
+        model.set_submodule(name, layers[""])
+
+
+def _size_in_bytes(model: nn.Module) -> int:
+    tensors = [*model.parameters(), *model.buffers()]
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not nn.parameter.is_lazy(tensor))

@@ -1,0 +1,1 @@
+"""`quantize` and `pack`: from one checkpoint to another, without holding either."""

@@ -1,0 +1,166 @@
+"""Calibrates one decoder block, layer after layer, beside a float copy of itself."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qlinear.activations import range_covering
+from qlinear.kernels.layout import PackedWeight, pack
+from qlinear.kernels.reference import quantized_input
+from qlinear.layers.floats import float_weight, is_conv1d
+from qlinear.models.experts import is_unstacked_experts
+from qlinear.quantize.gptq import Moments, Solver
+from qlinear.quantize.rounding import quantize_weight
+from qlinear.scheme import Scheme
+
+
+class Target(NamedTuple):
+    scheme: Scheme
+    static: bool  # whether it gets a static activation range
+    dtype: torch.dtype  # of the stored weight
+
+
+class Result(NamedTuple):
+    packed: PackedWeight
+    weight_error: float
+    output_error: float | None = None  # None without calibration tokens
+
+
+class Batch(NamedTuple):
+    """A block's arguments. The hidden states come twice: from the float model, and from the partly quantized one."""
+
+    exact: Tensor
+    actual: Tensor
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class _EnoughError(Exception):
+    """Stops a block at the layer whose input is wanted."""
+
+
+def round_layer(weight: Tensor, target: Target) -> Result:
+    quantized = quantize_weight(weight, target.scheme, like=target.dtype)
+    return Result(pack(quantized, target.scheme), _weight_error(weight, quantized.dequantize()))
+
+
+def calibrate_block(
+    block: nn.Module, targets: Mapping[str, Target], batches: Sequence[Batch]
+) -> Iterator[tuple[str, Result]]:
+    """Yields each target, by its name within the block. Afterwards the batches hold the block's outputs."""
+    twin, waiting = copy.deepcopy(block), dict(targets)
+    for stage, routed in _stages(twin, targets, batches[0]):
+        for names, moments, extent in (_routed_moments if routed else _moments)(block, twin, stage, batches):
+            if not moments.hessian.isfinite().all():
+                raise ValueError(f"the calibration text gives NaN or infinity at the input of {names[0]}")
+            solver = Solver(moments)
+            for name in names:
+                yield name, _calibrate_layer(twin.get_submodule(name), waiting.pop(name), solver, extent)
+    for name, target in waiting.items():  # no token came their way
+        yield name, round_layer(float_weight(block.get_submodule(name)), target)
+    for batch in batches:
+        batch.exact.copy_(_run(block, batch.exact, batch))
+        batch.actual.copy_(_run(twin, batch.actual, batch))
+
+
+def _calibrate_layer(layer: Any, target: Target, solver: Solver, extent: Tensor) -> Result:
+    """Leaves `layer` computing what the quantized one will."""
+    weight, scheme = float_weight(layer), target.scheme
+    quantized = solver.quantize(weight, scheme, target.dtype)
+    static = range_covering(float(extent[0]), float(extent[1]), scheme) if target.static else None
+    packed, effective = pack(quantized, scheme, static), quantized.dequantize()
+    result = Result(packed, _weight_error(weight, effective), solver.output_error(weight, effective))
+    layer.weight.data = effective.T if is_conv1d(layer) else effective
+    if scheme.activations is not None:
+        layer.register_forward_pre_hook(lambda _, inputs: quantized_input(inputs[0], packed))
+    return result
+
+
+def _stages(block: nn.Module, names: Iterable[str], batch: Batch) -> list[tuple[list[str], bool]]:
+    """Layers that can be calibrated together, in the order in which they run, and whether they are experts."""
+    owners = {name: ".".join(name.split(".")[:-2]) for name in names}
+    routed = {name for name, owner in owners.items() if is_unstacked_experts(block.get_submodule(owner))}
+    seen: dict[str, Tensor] = {}
+    with _watching(block, owners, seen.setdefault):
+        _run(block, batch.actual, batch)
+    stages: dict[Any, list[str]] = {}
+    for name, x in seen.items():
+        key = (owners[name], name.endswith("down_proj")) if name in routed else id(x)
+        stages[key] = [*stages.get(key, ()), name]
+    for name in sorted(routed - seen.keys()):  # a later batch may have tokens for them
+        stages.setdefault((owners[name], name.endswith("down_proj")), []).append(name)
+    return [(stage, stage[0] in routed) for stage in stages.values()]
+
+
+def _moments(
+    block: nn.Module, twin: nn.Module, stage: list[str], batches: Sequence[Batch]
+) -> Iterator[tuple[list[str], Moments, Tensor]]:
+    """The layers, the moments of their common input, and its least and greatest value."""
+
+    def input_in(module: nn.Module, hidden: Tensor, batch: Batch) -> Tensor | None:
+        found = []
+
+        def keep(_: str, x: Tensor) -> None:
+            found.append(x)
+            raise _EnoughError
+
+        with _watching(module, stage[:1], keep), suppress(_EnoughError):
+            _run(module, hidden, batch)
+        return found[0] if found else None
+
+    moments, extents = None, []
+    for batch in batches:
+        if (x := input_in(twin, batch.actual, batch)) is not None and x.numel():
+            exact = input_in(block, batch.exact, batch)
+            moments = moments or Moments(x.shape[-1], x.device)
+            # Behind a router, the two models may send different tokens.
+            aligned = (
+                exact is not None and exact.shape == x.shape and x.numel() // x.shape[-1] == batch.exact[..., 0].numel()
+            )
+            moments.add(x, exact if aligned else None)
+            extents.append(torch.stack(x.aminmax()))
+    if moments is not None:
+        yield stage, moments, torch.stack(torch.cat(extents).aminmax())
+
+
+def _routed_moments(
+    block: nn.Module, twin: nn.Module, stage: list[str], batches: Sequence[Batch]
+) -> Iterator[tuple[list[str], Moments, Tensor]]:
+    """Keeps the experts' inputs, which take far less room than a Hessian for each."""
+    by_expert: dict[str, list[str]] = {}
+    for name in stage:
+        by_expert.setdefault(name.rpartition(".")[0], []).append(name)
+    inputs: dict[str, list[Tensor]] = {names[0]: [] for names in by_expert.values()}
+    with _watching(twin, inputs, lambda name, x: inputs[name].append(x)):
+        for batch in batches:
+            _run(twin, batch.actual, batch)
+    for names in by_expert.values():
+        if parts := inputs.pop(names[0]):
+            x = torch.cat(parts)
+            moments = Moments(x.shape[-1], x.device)
+            moments.add(x)
+            yield names, moments, torch.stack(x.aminmax())
+
+
+def _watching(block: nn.Module, names: Iterable[str], see: Callable[[str, Tensor], Any]) -> ExitStack:
+    def hook(name: str) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
+        return lambda _, inputs: (see(name, inputs[0]), None)[1]
+
+    hooks = ExitStack()
+    for name in names:
+        hooks.enter_context(block.get_submodule(name).register_forward_pre_hook(hook(name)))
+    return hooks
+
+
+def _run(block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+    output = block(hidden.clone(), *batch.arguments, **batch.keywords)  # some blocks add to their input in place
+    return output[0] if isinstance(output, tuple) else output  # type: ignore[no-any-return]
+
+
+def _weight_error(weight: Tensor, quantized: Tensor) -> float:
+    size = float(torch.linalg.vector_norm(weight, dtype=torch.promote_types(weight.dtype, torch.float32)))
+    return float(torch.dist(quantized, weight)) / size if size else 0.0

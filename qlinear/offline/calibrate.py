@@ -1,0 +1,119 @@
+"""Sends calibration tokens through a checkpoint with only one decoder block in memory."""
+
+import copy
+import ctypes
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import set_module_tensor_to_device
+from torch import Tensor, nn
+
+from qlinear.models.anatomy import block_lists
+from qlinear.offline.block import Batch, Result, Target, calibrate_block
+from qlinear.offline.source import FloatSource
+
+BATCH_TOKENS = 2048
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # what a block is given beside the hidden states
+
+
+class _CapturedError(Exception):
+    """Stops the model once its last block has been called."""
+
+
+def decoder_blocks(model: Any) -> str | None:
+    """The name of a decoder-only model's list of blocks."""
+    return None if model.config.is_encoder_decoder else next(iter(block_lists(model)), None)
+
+
+def calibrated_layers(
+    blueprint: Any, source: FloatSource, targets: Mapping[str, Target], windows: Tensor, device: torch.device
+) -> Iterator[tuple[str, Result]]:
+    """The targets that lie in the decoder's blocks. Everything is computed in float32."""
+    with init_empty_weights(include_buffers=False):  # tables such as the rotary one exist only as computed
+        model = type(blueprint)._from_config(copy.deepcopy(blueprint.config), dtype=torch.float32).eval()
+    source.unstack(model)
+    prefix = decoder_blocks(model)
+    blocks = model.get_submodule(prefix)
+    parts = windows.to(device).split(max(1, BATCH_TOKENS // windows.shape[1]))
+    starts, calls = _capture(model, blocks, source, parts)
+    actuals = [hidden.clone() for hidden in starts]
+
+    for index, block in enumerate(blocks):
+        within = f"{prefix}.{index}."
+        own = {name.removeprefix(within): target for name, target in targets.items() if name.startswith(within)}
+        for name, module in block.named_modules(prefix=within[:-1]):
+            _load(module, name, source, device)
+        batches = [
+            Batch(exact, actual, *made[index]) for exact, actual, made in zip(starts, actuals, calls, strict=True)
+        ]
+        for name, result in calibrate_block(block, own, batches):
+            yield within + name, result
+            _return_free_memory()
+        block.to("meta")
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the holes that scratch tensors leave, and the process would grow with every block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _capture(
+    model: Any, blocks: Any, source: FloatSource, parts: tuple[Tensor, ...]
+) -> tuple[list[Tensor], list[list[Call]]]:
+    """For each batch, the first block's input and every block's other arguments, such as its own kind of mask."""
+    inside, device = set(blocks.modules()), parts[0].device
+    outside = {module: name for name, module in model.named_modules() if module not in inside}
+    seen: list[tuple[Tensor, Call]] = []
+    wants_tuple = False
+
+    def record(hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        seen.append((hidden_states, (arguments, keywords)))
+        if len(seen) == len(blocks) or hidden_states is not seen[0][0]:
+            raise _CapturedError
+        return (hidden_states, None) if wants_tuple else hidden_states
+
+    def passes_through(tokens: Tensor) -> bool:
+        seen.clear()
+        with suppress(_CapturedError):
+            model(input_ids=tokens, use_cache=False)
+        return len(seen) == len(blocks) and seen[-1][0] is seen[0][0]
+
+    starts, calls = [], []
+    with ExitStack() as stack:
+        for module in outside:  # only those that run get loaded, which leaves out the head
+            stack.enter_context(
+                module.register_forward_pre_hook(lambda one, _: _load(one, outside[one], source, device))
+            )
+        for block in blocks:
+            block.forward = record
+            stack.callback(delattr, block, "forward")
+        with suppress(
+            ValueError, TypeError, AttributeError
+        ):  # as unpacking a tensor raises; the next try shows the rest
+            wants_tuple = True
+            wants_tuple = passes_through(parts[0][:1, :2])
+        wants_tuple = wants_tuple and len(seen) == len(blocks)
+        for tokens in parts:
+            if not passes_through(tokens):
+                raise ValueError(f"{type(model).__name__} computes between its blocks, so it cannot be calibrated")
+            starts.append(seen[0][0].clone())
+            calls.append([call for _, call in seen])
+    for module in outside:
+        module._apply(lambda tensor: tensor.to("meta"), recurse=False)
+    return starts, calls
+
+
+def _load(module: nn.Module, name: str, source: FloatSource, device: torch.device) -> None:
+    """The module's own tensors, unless it has them already."""
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    for key, tensor in tensors:
+        if not getattr(tensor, "is_loaded", False):
+            computed = key in module._non_persistent_buffers_set
+            value = tensor if computed else source.read(f"{name}.{key}".lstrip("."))
+            set_module_tensor_to_device(module, key, device, value, clear_cache=False)
+            getattr(module, key).is_loaded = True

@@ -1,0 +1,51 @@
+"""Rewrites a quantized checkpoint in another format, a layer at a time. Float tensors are copied as they are."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+from qlinear.checkpoints.folders import check_target
+from qlinear.checkpoints.read import refuse_adapter
+from qlinear.checkpoints.registry import stored_tensors, write_in
+from qlinear.formats.base import Writer
+from qlinear.hf.survey import Survey
+from qlinear.notices import Notices
+from qlinear.offline.rewrite import Written, rewrite
+from qlinear.scheme import Scheme
+
+
+def convert(
+    source: Survey, target: Path, save_format: str, scheme: Scheme | None, device: torch.device, overwrite: bool
+) -> Written:
+    checkpoint, _, match = source
+    check_target(target, overwrite, Path(checkpoint.name))
+    refuse_adapter(checkpoint)
+    match.raise_first_problem()
+    if not match.layers:
+        raise ValueError(f"{checkpoint.name} has no quantized layer; run `qlinear quantize` on it first")
+    if scheme is not None:
+        match.require_weights_of(scheme)
+
+    def write(writer: Writer | None) -> Written:
+        notices = Notices(match.notices)
+        tensors = _tensors(source, writer, scheme, device, notices)
+        written = rewrite(source, target, overwrite, writer, match.layers, match.found, tensors, (), notices)
+        notices.warn()
+        return written
+
+    return write_in(save_format, write)
+
+
+def _tensors(
+    source: Survey, writer: Writer | None, scheme: Scheme | None, device: torch.device, notices: Notices
+) -> Iterator[tuple[str, Tensor]]:
+    match = source.match
+    for layer in tqdm(match.layers.values(), desc="Converting layers", disable=None):
+        yield from stored_tensors(writer, layer.stored.prefix, layer.load(device, notices, scheme)).items()
+        if (bias := layer.load_bias(torch.device("cpu"))) is not None:
+            yield f"{layer.stored.prefix}.bias", bias
+    for name, layer in match.expanded.items():
+        yield f"{layer.stored.prefix}.weight", match.expand(source.model, name)

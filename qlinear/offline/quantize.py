@@ -1,0 +1,152 @@
+"""`qlinear.quantize_checkpoint`: from a float checkpoint to a compressed-tensors one, without ever holding either."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+from qlinear.checkpoints.folders import check_target
+from qlinear.checkpoints.packed import PackedLayer
+from qlinear.checkpoints.read import refuse_adapter
+from qlinear.checkpoints.registry import stored_tensors
+from qlinear.corpus.windows import Calibration, calibration_windows
+from qlinear.formats.base import Writer
+from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
+from qlinear.hf.companions import has_tokenizer
+from qlinear.hf.describe import float_layers
+from qlinear.hf.names import stored_names
+from qlinear.hf.survey import Survey, survey
+from qlinear.hf.tokenizer import load_tokenizer
+from qlinear.layers.floats import is_conv1d
+from qlinear.models.rules import Patterns, load_rules
+from qlinear.offline.block import Result, round_layer
+from qlinear.offline.calibrate import calibrated_layers
+from qlinear.offline.plan import make_plan, serving_obstacles
+from qlinear.offline.rewrite import rewrite
+from qlinear.offline.source import FloatSource
+from qlinear.offline.summary import Summary
+
+
+@torch.no_grad()
+def quantize_checkpoint(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    config: str | os.PathLike[str] = "w4a16",
+    *,
+    group_size: int | None = None,
+    skip: Patterns = (),
+    include: Patterns = (),
+    calibration: Calibration | None = None,
+    samples: int = 32,
+    seq_len: int = 512,
+    device: str | torch.device | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Summary:
+    """Quantizes a float checkpoint into a new compressed-tensors folder, and returns a printable summary.
+
+    Args:
+        model: a folder or a hub name.
+        out: a new or empty folder, or with `overwrite` an earlier checkpoint. It appears whole or not at all.
+        config: a preset's name, or a TOML or JSON file that gives schemes to layers.
+        group_size: in place of the scheme's.
+        skip: more modules to leave float, as in `quantize_model`.
+        include: modules to quantize beside the blocks, such as "lm_head".
+        calibration: a file of text or records, a data set's name, or texts or chats. Without it, weights are rounded.
+        samples: how many windows of `seq_len` tokens to calibrate on.
+        device: where to compute. Default: the GPU, if there is one.
+        dry_run: only return the plan.
+    """
+    if samples < 1 or seq_len < 2:
+        raise ValueError(f"samples must be at least 1 and seq_len at least 2, not {samples} and {seq_len}")
+    rules, target = load_rules(config, skip, include, group_size=group_size), Path(out).expanduser()
+    check_target(target, overwrite, Path(model).expanduser())
+    found = survey(os.fspath(model), revision, trust_remote_code)
+    refuse_adapter(found.checkpoint)
+    if found.checkpoint.reader is not None and found.checkpoint.reader.promises_layers:
+        raise ValueError(f"{model} is quantized already ({found.checkpoint.reader.name}); start from the float model")
+    found.match.raise_first_problem()
+    source = FloatSource(found)
+    plan = make_plan(found, source, rules, calibration is not None)
+    windows = None if calibration is None else _windows(found, plan, calibration, samples, seq_len, trust_remote_code)
+    if dry_run:
+        return plan
+
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    whole = {name: place.stored for name, place in source.places.items() if place.part is None}
+    writer, names = CompressedTensorsWriter(), stored_names(found.model, float_layers(found.model, ()), whole)
+    replaced, float_experts = _replaced(source, plan)
+    tensors = _tensors(source, plan, names, writer, _results(found, source, plan, windows, device), float_experts)
+    plan.bytes_after, plan.left = rewrite(
+        found, target, overwrite, writer, plan.layers, whole, tensors, replaced, plan.notices
+    )
+    plan.vllm = serving_obstacles(found, plan)  # an expert may have been left without its static scale
+    plan.written, plan.has_tokenizer = str(target), has_tokenizer(target)
+    plan.notices.warn()
+    return plan
+
+
+def _windows(found: Survey, plan: Summary, text: Calibration, samples: int, seq_len: int, trusted: bool) -> Tensor:
+    config = found.model.config.get_text_config()
+    if seq_len > (positions := getattr(config, "max_position_embeddings", None) or seq_len):
+        plan.notices.add(
+            f"windows have {positions} tokens, not {seq_len}, since that is all it takes", found.checkpoint.name
+        )
+    tokenizer = load_tokenizer(found.checkpoint.name, found.model.config, trusted, **found.checkpoint.hub)
+    windows = calibration_windows(text, tokenizer, samples, min(seq_len, positions), plan.notices)
+    if int(windows.max()) >= config.vocab_size:
+        raise ValueError(f"the tokenizer gives token {int(windows.max())}, but the model has only {config.vocab_size}")
+    return windows
+
+
+def _results(
+    found: Survey, source: FloatSource, plan: Summary, windows: Tensor | None, device: torch.device
+) -> Iterator[tuple[str, Result]]:
+    waiting = {name: layer.target for name, layer in plan.layers.items()}
+
+    def weight_of(name: str) -> Tensor:
+        weight = source.read(f"{name}.weight").to(device)
+        return weight.T if is_conv1d(found.model.get_submodule(name)) else weight
+
+    if windows is not None:
+        for name, result in calibrated_layers(found.model, source, dict(waiting), windows, device):
+            del waiting[name]
+            if result.output_error is None:
+                plan.notices.add("no calibration token reached these, so they are rounded, with no static scale", name)
+                plan.layers[name].target = plan.layers[name].target._replace(static=False)
+            yield name, result
+    yield from ((name, round_layer(weight_of(name), target)) for name, target in waiting.items())
+
+
+def _replaced(source: FloatSource, plan: Summary) -> tuple[set[str], list[str]]:
+    """The stored tensors that are quantized, at least in part; and the float experts that this leaves of stacks."""
+    weights = {f"{name}.weight" for name in plan.layers}
+    split = {weight.rsplit(".", 3)[0] for weight in weights if source.places[weight].part is not None}
+    slices = [
+        name for name, place in source.places.items() if place.part is not None and name.rsplit(".", 3)[0] in split
+    ]
+    return {source.places[name].stored for name in (*weights, *slices)}, [
+        name for name in slices if name not in weights
+    ]
+
+
+def _tensors(
+    source: FloatSource,
+    plan: Summary,
+    names: dict[str, str],
+    writer: Writer,
+    results: Iterator[tuple[str, Result]],
+    float_experts: list[str],
+) -> Iterator[tuple[str, Tensor]]:
+    for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
+        layer = plan.layers[name]
+        layer.weight_error, layer.output_error = result.weight_error, result.output_error
+        yield from stored_tensors(writer, names[name], PackedLayer(result.packed, layer.target.scheme)).items()
+    for name in float_experts:
+        module, _, role = name.rpartition(".")
+        yield f"{names[module]}.{role}", source.read(name)

@@ -1,0 +1,143 @@
+"""What `quantize` and `pack` have in common: a new folder, with all of a checkpoint that they do not change."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qlinear.checkpoints.folders import CONFIG, check_target, staged, weight_files
+from qlinear.checkpoints.registry import stored_tensors
+from qlinear.checkpoints.source import LayerSource
+from qlinear.checkpoints.write import write_shards
+from qlinear.formats.base import CPU, Reader, StoredModule, Writer
+from qlinear.formats.kv_cache import KvCache
+from qlinear.formats.settings import CheckpointError
+from qlinear.hf.companions import MODEL_CARD, copy_companions, drop_local_paths, has_tokenizer, needed_files
+from qlinear.hf.describe import quantization_settings
+from qlinear.hf.match import Match, has_stand_in, quantized_prefixes
+from qlinear.hf.portability import as_single_experts, restacked
+from qlinear.hf.survey import Survey
+from qlinear.notices import Notices
+
+
+class Written(NamedTuple):
+    size: int  # of the tensors, in bytes
+    left: list[str]  # the source's files and folders that were not copied
+
+
+def rewrite(
+    source: Survey,
+    target: Path,
+    overwrite: bool,
+    writer: Writer | None,
+    layers: Collection[str],
+    in_files: Mapping[str, str],
+    tensors: Iterable[tuple[str, Tensor]],
+    replaced: Collection[str],
+    notices: Notices,
+) -> Written:
+    """`tensors` yields the quantized `layers`, and whatever else stands in for the stored floats in `replaced`."""
+    checkpoint, model, match = source
+    for stored in match.floats.values():  # now, and not after hours of work
+        match.read_finite(stored)
+    kv_cache = KvCache.read(checkpoint.quantization, match.files, match.kv_scales)
+    spare = _unused_layers(match, checkpoint.reader)
+    claimed = {name for layer in spare for name in layer.stored.claimed}
+    unused = {name: match.files.entries[name].shape for name in match.unused if name not in claimed}
+    names: list[str] = []
+
+    def everything() -> Iterator[tuple[str, Tensor]]:
+        yield from tensors
+        yield from _floats(source, replaced, writer is not None and writer.name == "compressed-tensors")
+        for layer in spare:
+            yield from stored_tensors(writer, layer.stored.prefix, layer.load(CPU, notices)).items()
+        yield from ((name, match.files.read(name)) for name in unused)
+        yield from kv_cache.scales.items()
+
+    def outdated(folder: Path) -> list[Path]:
+        check_target(target, overwrite)
+        # An older tokenizer's templates would mix with the new one's. Its lists of words are passed over.
+        older = needed_files(target.resolve()) if has_tokenizer(folder) else []
+        return [*weight_files(target.resolve()), *(path for path in older if path.suffix != ".txt")]
+
+    with staged(target, outdated) as folder:
+        left = copy_companions(checkpoint, folder)  # first, so that a failure here costs no work
+        _keep_model_card(target, folder, left)
+        size = write_shards(folder, _noting(everything(), names.append))
+        settings = quantization_settings(model, writer, layers, names, kv_cache, in_files, unused)
+        config = copy.deepcopy(checkpoint.config.values)
+        # The text class of a multimodal model reads only its own part.
+        for part in filter(None, (config, config.get("text_config"))):
+            part |= {"quantization_config": settings} | ({"tie_word_embeddings": False} if match.untied else {})
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        drop_local_paths(folder / CONFIG)
+    notices |= writer.notices if writer else {}
+    return Written(size, left)
+
+
+def _noting(tensors: Iterable[tuple[str, Tensor]], note: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        note(name)
+        yield name, tensor
+
+
+def _keep_model_card(target: Path, folder: Path, left: list[str]) -> None:
+    """The user may have rewritten it for the quantized model."""
+    ours, theirs = folder / MODEL_CARD, target / MODEL_CARD
+    if ours.exists() and theirs.is_file() and ours.read_bytes() != theirs.read_bytes():
+        ours.unlink()
+        left.append(MODEL_CARD)
+
+
+def _floats(source: Survey, replaced: Collection[str], for_plain: bool) -> Iterator[tuple[str, Tensor]]:
+    """As they are stored, but with experts in the form that plain transformers reads beside quantized layers."""
+    _, model, match = source
+    waiting = {stored: None for stored in match.floats.values() if stored not in replaced}
+    for (name, _), slices in match.slices.items() if for_plain else ():
+        stack = name.rpartition(".")[0]
+        whole = [other for (one, _), others in match.slices.items() if one.startswith(f"{stack}.") for other in others]
+        if not any(stored in replaced for stored in whole):
+            yield name, restacked(model.get_submodule(stack), {stored: match.files.read(stored) for stored in slices})
+            for stored in slices:
+                del waiting[stored]
+    for name, module in model.named_modules() if for_plain else ():
+        for role, _ in module.named_parameters() if has_stand_in(module) else ():
+            del waiting[stored := match.found[f"{name}.{role}"]]
+            yield from as_single_experts(stored, match.files.read(stored))
+    yield from ((stored, match.files.read(stored)) for stored in waiting)
+
+
+def _unused_layers(match: Match, reader: Reader | None) -> list[LayerSource]:
+    """The quantized ones, which must change their format with the rest."""
+    unused = set(match.unused)
+    prefixes = [prefix for prefix, own in quantized_prefixes(match.files, reader).items() if unused.issuperset(own)]
+    return [_unused_layer(match, reader, prefix) for prefix in prefixes if reader is not None]
+
+
+def _unused_layer(match: Match, reader: Reader, prefix: str) -> LayerSource:
+    """No module gives its size, so the reader gets each one that its tensors allow."""
+    probe, error = StoredModule(match.files, prefix, prefix, ("Linear",), 0, 0), None
+    for n, k in _possible_sizes(probe):
+        stored = dataclasses.replace(probe, n=n, k=k, claimed=set())
+        try:
+            return LayerSource(stored, reader.prepare(stored), has_bias=False)
+        except CheckpointError as failure:
+            error = error or failure
+    raise error or probe.error("*", "is not a whole quantized layer")
+
+
+def _possible_sizes(module: StoredModule) -> list[tuple[int, ...]]:
+    sizes: list[Any]
+    if module.entry("header"):
+        sizes = [module.read("header", CPU).flatten().tolist()[1:3]]
+    elif module.entry("weight_shape"):
+        sizes = [module.read("weight_shape", CPU).flatten().tolist()]
+    elif (words := module.entry("qweight")) and (scales := module.entry("scales")):
+        sizes = [[*scales.shape[1:], rows * per_word] for rows in words.shape[:1] for per_word in (8, 4, 1)]
+    else:
+        sizes = [entry.shape for entry in [module.entry("weight")] if entry]
+    return [tuple(size) for size in sizes if len(size) == 2]

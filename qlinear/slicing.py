@@ -1,0 +1,46 @@
+"""Cuts a quantized weight into shards that hold exactly its values."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from qlinear.plain import BLOCK_COLUMNS, SMALLEST_GROUP, regrouped
+from qlinear.scheme import ALL, Scheme
+from qlinear.weight import QuantizedWeight
+
+
+def cut_rows(weight: QuantizedWeight, scheme: Scheme, rows: slice) -> tuple[QuantizedWeight, Scheme]:
+    """Any rows will do: where they start inside a block, its scales are repeated for lower blocks."""
+    values = weight.values[rows]
+    if scheme.block_rows == ALL and len(weight.scales) == 1:
+        return replace(weight, values=values, block_rows=len(values)), scheme
+    height = math.gcd(weight.block_rows, rows.start)
+    blocks = torch.arange(rows.start, rows.stop, height, device=values.device) // weight.block_rows
+    zeros = None if weight.zeros is None else weight.zeros[blocks]
+    shard = replace(weight, values=values, scales=weight.scales[blocks], zeros=zeros, block_rows=height)
+    return shard, replace(scheme, block_rows=height)
+
+
+def cut_columns(weight: QuantizedWeight, scheme: Scheme, columns: slice) -> tuple[QuantizedWeight, Scheme]:
+    """Where the columns start inside a group, its scales are repeated for smaller groups. See `column_obstacle`."""
+    if weight.scales.shape[1] == 1:
+        return replace(weight, values=weight.values[:, columns]), scheme
+    size = math.gcd(weight.group_size, columns.start)
+    weight, groups = regrouped(weight, size), slice(columns.start // size, math.ceil(columns.stop / size))
+    zeros = None if weight.zeros is None else weight.zeros[:, groups]
+    shard = replace(weight, values=weight.values[:, columns], scales=weight.scales[:, groups], zeros=zeros)
+    return shard, replace(scheme, group_size=size)
+
+
+def column_obstacle(weight: QuantizedWeight, scheme: Scheme, static: bool, width: int) -> str | None:
+    """Why shards of `width` columns would not add up to the layer, and what avoids that."""
+    dynamic = scheme.activations is not None and not static
+    if dynamic and scheme.activation_scope != "group":
+        return "each activation scale depends on a whole row (not so in fp8-block, or with static or 16-bit ones)"
+    if weight.g_idx is not None:
+        return "their groups are scattered over the columns (not so without act-order, in groups of 32, 64 or 128)"
+    unit = BLOCK_COLUMNS if scheme.is_blockwise else SMALLEST_GROUP
+    if width % unit and (dynamic or weight.scales.shape[1] > 1):
+        return f"shards of {width} columns would cut their groups (not so where tp_size leaves a multiple of {unit})"
+    return None
