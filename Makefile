@@ -26,6 +26,7 @@ lint: .venv/ready
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	.venv/bin/lint-imports
 	find csrc -type f | xargs .venv/bin/clang-format --dry-run --Werror
 
 # Without torch's caching allocator, memcheck sees the true bounds of every tensor.

@@ -6,11 +6,11 @@ docs/install.md describes the environment variables read here.
 import importlib.util
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from setuptools import Extension, setup
@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "80": "-gencode=arch=compute_80,code=[sm_80,compute_80]",  # with PTX, which newer GPUs compile on first use
     "90a": "-gencode=arch=compute_90a,code=sm_90a",
 }
+OUTPUTS = {"bf16": "kBFloat16", "fp16": "kFloat16", "float": "kFloat32"}  # C++ types, and their DType
 OLDEST_CUDA = (12, 5)
 STABLE_ABI = "0x020a000000000000"  # torch 2.10
 
@@ -61,30 +62,65 @@ def find_cutlass() -> Path:
     return source.resolve() / "include"
 
 
-def generate_instances(hopper: bool) -> list[Path]:
-    """One source file per family and kind of codes, so that they compile in parallel."""
-    listing = runpy.run_path(str(ROOT / "qlinear" / "kernels" / "instances.py"))
+def generate_instances(architectures: list[str]) -> dict[Path, tuple[str, ...]]:
+    """Sources, and the architectures of each. One per family and kind of codes, so that they compile in parallel."""
+    package = sys.modules["qlinear"] = ModuleType("qlinear")  # whose own __init__ needs its run-time dependencies
+    package.__path__ = [str(ROOT / "qlinear")]
+    from qlinear.kernels.families import FAMILIES
+    from qlinear.kernels.instances import CODES, INSTANCES
+
     GENERATED.mkdir(parents=True, exist_ok=True)
-    sources: dict[Path, str] = {}
-    for instance in listing["INSTANCES"]:
-        if hopper or instance.streams:
-            path = GENERATED / f"{instance.family}_{instance.codes}.cu"
-            header = listing["HEADERS"][instance.family]
-            head = f'#include "common/plan.h"\n#include "{header}"\n\nusing namespace qlinear;\n'
-            sources[path] = sources.get(path, head) + "".join(
-                f"{instance.registration(out)}\n" for out in instance.outputs
+    texts: dict[Path, str] = {}
+    targets: dict[Path, tuple[str, ...]] = {}
+    for instance in INSTANCES:
+        family, codes = FAMILIES[instance.family], instance.codes
+        path = GENERATED / f"{instance.family}_{codes}.cu"
+        targets[path] = tuple(name for name in architectures if name in family.architectures)
+        texts.setdefault(path, f'#include "common/plan.h"\n#include "{family.header}"\n\nusing namespace qlinear;\n')
+        sizes = ", ".join(str(size) for size in (instance.channels, instance.tokens, max(instance.warps)) if size)
+        serves_scaled_mm = codes == "PlainE4m3" and family.x_bytes == 128  # which alone writes float32
+        for output in OUTPUTS if serves_scaled_mm else ("bf16", "fp16"):
+            signature = f"{{DType::k{CODES[codes][0].capitalize()}, {codes}::kTiled, DType::{OUTPUTS[output]}}}"
+            entry = f"{family.skeleton.namespace}::{instance.family}<{output}, {codes}, {sizes}>()"
+            texts[path] += (
+                f'static const Registration {instance.name}_{output}("{instance.name}", {signature}, {entry});\n'
             )
-    for path, text in sources.items():
+    for path, text in texts.items():
         if not path.exists() or path.read_text() != text:  # an untouched file is not compiled again
             path.write_text(text)
-    return list(sources)
+    return {path: names for path, names in targets.items() if names}
 
 
-def kernel_extension(toolkit: Path, architectures: list[str]) -> Extension:
+def build_command(targets: dict[Path, tuple[str, ...]]) -> type:
+    from torch.utils.cpp_extension import BuildExtension
+
+    class BuildByArchitecture(BuildExtension):
+        """setuptools gives all the sources of an extension the same flags, so they are compiled in groups."""
+
+        def build_extension(self, extension: Extension) -> None:
+            compile_together = self.compiler.compile
+
+            def compile_in_groups(sources: list[str], output_dir: str, extra_postargs: Any, **rest: Any) -> list[str]:
+                objects = []
+                for names in sorted(set(targets.values())):
+                    objects += compile_together(
+                        [source for source in sources if targets[Path(source)] == names],
+                        output_dir=str(Path(output_dir, "_".join(names))),  # ninja keeps one log in each folder
+                        extra_postargs=extra_postargs
+                        | {"nvcc": [*extra_postargs["nvcc"], *map(ARCHITECTURES.get, names)]},
+                        **rest,
+                    )
+                return objects
+
+            self.compiler.compile = compile_in_groups  # type: ignore[method-assign, assignment]
+            super().build_extension(extension)
+
+    return BuildByArchitecture
+
+
+def kernel_extension(toolkit: Path, sources: list[Path]) -> Extension:
     from torch.utils import cpp_extension
 
-    gencode = [ARCHITECTURES[name] for name in architectures]
-    sources = [*generate_instances("90a" in architectures), *Path("csrc").rglob("*.c[up]*")]
     defines = [f"-DTORCH_TARGET_VERSION={STABLE_ABI}", "-DUSE_CUDA", "-DNDEBUG"]
     # cpp_extension disables the half-precision conversions, for the sake of ATen headers that we never include.
     conversions = ["-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIONS__"]
@@ -92,7 +128,7 @@ def kernel_extension(toolkit: Path, architectures: list[str]) -> Extension:
     nvcc_flags = ["-O3", "-std=c++17", "-Xptxas=-v", "-Xfatbin=-compress-all", f"-Xcompiler={hidden}"]
     return Extension(
         "qlinear.kernels._library",
-        [str(path) for path in sources if path.suffix != ".cuh"],
+        [str(path) for path in sources],
         depends=[str(path) for path in Path("csrc").rglob("*.*")],
         language="c++",
         include_dirs=[
@@ -109,7 +145,7 @@ def kernel_extension(toolkit: Path, architectures: list[str]) -> Extension:
         extra_link_args=["-Wl,--no-as-needed,-ltorch", "-Wl,--exclude-libs,ALL", "-s"],
         extra_compile_args={  # type: ignore[arg-type]
             "cxx": ["-O2", "-g0", "-Wno-deprecated-declarations", hidden, *defines],  # CUTLASS names old CUDA types
-            "nvcc": [*nvcc_flags, *defines, *conversions, *gencode],
+            "nvcc": [*nvcc_flags, *defines, *conversions],
         },
         py_limited_api=True,
     )
@@ -135,9 +171,11 @@ def kernel_build() -> dict[str, Any]:
     # Neither matters here (see kernel_extension), but cpp_extension would refuse both.
     cpp_extension.CUDA_HOME = str(toolkit)
     cpp_extension._check_cuda_version = lambda *_: None  # type: ignore[assignment]
+    common = (path for path in Path("csrc").rglob("*") if path.suffix in (".cu", ".cpp"))
+    targets = generate_instances(architectures) | dict.fromkeys(common, tuple(architectures))
     return {
-        "ext_modules": [kernel_extension(toolkit, architectures)],
-        "cmdclass": {"build_ext": cpp_extension.BuildExtension},
+        "ext_modules": [kernel_extension(toolkit, list(targets))],
+        "cmdclass": {"build_ext": build_command(targets)},
         "options": {"bdist_wheel": {"py_limited_api": "cp310"}},
     }
 

@@ -43,9 +43,14 @@ struct Layout {
     n = next(), k = next(), weight_type = DType(next()), tiled = next();
     block_rows = next(), group_size = next(), scale_type = DType(next()), zero_type = DType(next());
     rule = {DType(next()), Scope(next()), next() != 0};
-    require(*cursor == '\0' && block_rows > 0 && block_rows <= INT_MAX && group_size >= 32 && group_size <= INT_MAX &&
-                (group_size & (group_size - 1)) == 0 && is_float(scale_type),
+    require(*cursor == '\0' && block_rows > 0 && block_rows <= INT_MAX && group_size >= kMinGroupColumns &&
+                group_size <= INT_MAX && (group_size & (group_size - 1)) == 0 && is_float(scale_type),
             "malformed layout");
+  }
+
+  // Only Hopper has a kernel for e4m3 activations. Elsewhere they stay 16-bit, and the layer has said so.
+  ActivationRule rule_on(const DeviceTraits& traits) const {
+    return rule.type != DType::kE4m3 || traits.hopper ? rule : ActivationRule{};
   }
 };
 
@@ -123,8 +128,7 @@ Problem sized_problem(int64_t m, int64_t n, int64_t k, const MaybeTensor& bias, 
   return problem;
 }
 
-TiledWeight tiled_weight(const Problem& problem, const Layout& layout, const Tensor& codes, const Tensor& groups,
-                         const MaybeTensor& exponents, int device) {
+TiledWeight sized_weight(const Layout& layout) {
   TiledWeight weight{};
   weight.scale_type = layout.scale_type;
   weight.zero_type = layout.zero_type;
@@ -133,6 +137,12 @@ TiledWeight tiled_weight(const Problem& problem, const Layout& layout, const Ten
   weight.span_shift = __builtin_ctz(ceil_div<int>(layout.group_size, kStepColumns));
   weight.zeros_offset = kStripChannels * size_of(layout.scale_type);
   weight.group_bytes = weight.zeros_offset + kStripChannels * size_of(layout.zero_type);
+  return weight;
+}
+
+TiledWeight tiled_weight(const Problem& problem, const Layout& layout, const Tensor& codes, const Tensor& groups,
+                         const MaybeTensor& exponents, int device) {
+  TiledWeight weight = sized_weight(layout);
   const int64_t strips = problem.strips, spans = ceil_div(problem.steps, 1 << weight.span_shift);
   std::tie(weight.codes, weight.step_bytes) =
       checked_rows(codes, "codes", problem.steps, strips * weight.block_bytes, device);
@@ -213,8 +223,8 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
     if (layout.rule.asymmetric)
       problem.weight_sums = checked_data<float>(channels, "channels", layout.n * sizeof(float), device);
   }
-  // Only Hopper has a kernel for e4m3 activations. Elsewhere they stay 16-bit, and the layer has said so.
-  if (layout.rule.type != DType::kE4m3 || device_traits(device).hopper) problem.rule = layout.rule;
+  const DeviceTraits& traits = device_traits(device);
+  problem.rule = layout.rule_on(traits);
   if (problem.rule.scope == Scope::kStatic)
     problem.rule.range = checked_data<float>(input_range, "input_range", 2 * sizeof(float), device);
 
@@ -225,7 +235,7 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   problem.y = y.mutable_data_ptr();
 
   const cudaStream_t stream = current_stream(device);
-  const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, device, stream);
+  const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, traits);
   const Form form = choice.entry.form;
   require(problem.rule.type != DType::kNone || form == Form::kWide,
           "this kernel needs a scheme with 8-bit activations");
@@ -235,7 +245,7 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
     scratch = allocate(x, {quantize_scratch_bytes(problem.x, problem.rule, form)}, ScalarType::Byte);
     quantize_activations(problem, form, static_cast<uint8_t*>(scratch->mutable_data_ptr()), device, stream);
   }
-  choice.entry.run(problem, choice.launch);
+  choice.run(problem, device, stream);
   return y;
 }
 
@@ -254,9 +264,9 @@ Tensor scaled_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const 
   problem.plain =
       plain_operand(b, scale_b, DType::kE4m3, problem.n, a.size(1), blocks[2], blocks[3] == kStepColumns, device);
   const Choice choice =
-      look_up(plan, {DType::kE4m3, false, float_type(out_type)}, problem.m, device, current_stream(device));
+      look_up(plan, {DType::kE4m3, /*tiled=*/false, float_type(out_type)}, problem.m, device_traits(device));
   require(choice.entry.form == Form::kBytes, "this kernel cannot take quantized activations");
-  choice.entry.run(problem, choice.launch);
+  choice.run(problem, device, current_stream(device));
   return y;
 }
 
@@ -269,6 +279,25 @@ std::vector<int64_t> describe_gpu(int64_t device) {
   return description;
 }
 
+// [stages, shared bytes] that `linear` would launch with, on a GPU as describe_gpu gives it. It needs no GPU.
+std::vector<int64_t> rehearse(const std::string& layout_text, int64_t m, const std::string& plan,
+                              const std::vector<int64_t>& gpu) {
+  require(gpu.size() >= 3, "malformed description of a GPU");
+  const DeviceTraits traits{int(gpu[0]), int(gpu[1]), gpu[2] != 0};
+  const Layout layout(layout_text);
+  Problem problem = sized_problem(m, layout.n, layout.k, std::nullopt, /*device=*/-1);
+  if (layout.tiled) problem.tiled = sized_weight(layout);
+  else problem.plain.scales = {nullptr, int(layout.block_rows), 0, layout.group_size < layout.k};
+  problem.rule = layout.rule_on(traits);
+
+  Choice choice = look_up(plan, {layout.weight_type, layout.tiled, DType::kBFloat16}, m, traits);
+  problem.x.type = choice.entry.form == Form::kShuffled ? problem.rule.type : DType::kBFloat16;
+  Rehearsal rehearsal{};
+  choice.launch.rehearsal = &rehearsal;
+  choice.entry.run(problem, choice.launch);
+  return {rehearsal.stages, rehearsal.shared_bytes};
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(qlinear, CUDA, library) {
@@ -278,6 +307,7 @@ STABLE_TORCH_LIBRARY_IMPL(qlinear, CUDA, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(qlinear, CompositeExplicitAutograd, library) {
   library.impl("describe_gpu", TORCH_BOX(&describe_gpu));
+  library.impl("rehearse", TORCH_BOX(&rehearse));
 }
 
 }  // namespace qlinear

@@ -17,10 +17,11 @@ from torch import Tensor
 
 import qlinear
 from qlinear.checkpoints.folders import staged, weight_files
-from qlinear.checkpoints.packed import PackedLayer, packed_settings
+from qlinear.checkpoints.packed import packed_settings
 from qlinear.checkpoints.registry import stored_tensors, write_in
 from qlinear.checkpoints.write import write_shards
 from qlinear.formats.base import Writer
+from qlinear.kernels.packed import PackedLayer
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 CASES = {  # name: (the scheme in the files, their format, the scheme to load with)
@@ -43,7 +44,7 @@ def random_layer(n: int, k: int, scheme: str) -> PackedLayer:
     else:
         values, scales = (noise(n, k) * 1000).to(torch.float8_e4m3fn), torch.full((n // 128, k // 128), 0.001)
     layer = qlinear.QuantLinear.from_quantized(values, scales, scheme=scheme)
-    return PackedLayer(layer._packed(), layer.scheme)
+    return PackedLayer(layer.packed, layer.scheme)
 
 
 def write_case(target: Path, config: Any, shapes: dict[str, torch.Size], scheme: str | None, save_format: str) -> None:

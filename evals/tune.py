@@ -17,8 +17,10 @@ import torch
 
 from qlinear import QuantLinear
 from qlinear.bench.timing import cold_copies, microseconds, random_linear
-from qlinear.kernels.catalog import Gpu, Kernel, Shape
-from qlinear.kernels.heuristic import COSTS, contenders, estimate
+from qlinear.kernels.catalog import Gpu, shape_of
+from qlinear.kernels.families import FAMILIES, Kernel, Shape
+from qlinear.kernels.heuristic import COSTS, FAMILY_COSTS, TERMS, contenders, estimate
+from qlinear.kernels.layout import Layout
 
 Costs = dict[str, float]
 
@@ -53,7 +55,7 @@ def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
     guesses = {kernel: estimate(kernel, gpu, shape, m) for kernel in contenders(gpu, shape, m)}
     limit = WORTH_TIMING * min(guesses.values())
     ranked = sorted((kernel for kernel in guesses if guesses[kernel] < limit), key=guesses.__getitem__)
-    families = [[kernel.name for kernel in ranked if kernel.instance.family == family] for family in shape.families]
+    families = [[kernel.name for kernel in ranked if kernel.instance.family == family] for family in FAMILIES]
     times = {}
     for name in (name for names in families for name in names[:MOST_PER_FAMILY]):
         for layer in layers:
@@ -67,9 +69,9 @@ def measure(path: Path, schemes: list[str]) -> None:
     rows = []
     for scheme, (n, k) in itertools.product(schemes, FITTED_LAYERS + HELD_OUT_LAYERS):
         layers = cold_copies(QuantLinear.from_float(random_linear(n, k), scheme), most=24)
-        gpu, shape = layers[0]._target()
+        gpu, layout = layers[0]._target()[0], layers[0].packed.layout
         rows += [
-            {"scheme": scheme, "n": n, "k": k, "shape": shape, "m": m, "times": time_kernels(layers, m)}
+            {"scheme": scheme, "n": n, "k": k, "layout": layout, "m": m, "times": time_kernels(layers, m)}
             for m in (HELD_OUT_BATCHES if (n, k) in HELD_OUT_LAYERS else BATCHES)
             if 2 * m * n * k < MOST_FLOPS
         ]
@@ -77,13 +79,10 @@ def measure(path: Path, schemes: list[str]) -> None:
 
 
 def read(path: Path) -> tuple[Gpu, list[Cell]]:
-    def frozen(fields: list[object]) -> list[object]:
-        return [tuple(field) if isinstance(field, list) else field for field in fields]
-
     data = json.loads(path.read_text())
-    gpu, cells = Gpu._make(frozen(data["gpu"])), []
+    gpu, cells = Gpu._make([*data["gpu"][:-1], tuple(data["gpu"][-1])]), []
     for row in data["rows"]:
-        shape = Shape._make(frozen(row["shape"]))
+        shape = shape_of(Layout(*row["layout"]), row["k"], gpu)
         kernels = contenders(gpu, shape, row["m"])
         times = {kernel: row["times"][kernel.name] for kernel in kernels if kernel.name in row["times"]}
         cells.append(Cell(shape, row["m"], times, (row["n"], row["k"]) in HELD_OUT_LAYERS))
@@ -139,7 +138,8 @@ def main() -> None:
         measure(args.times, args.schemes)
     gpu, cells = read(args.times)
     costs = fit(gpu, cells) if args.action == "fit" else COSTS
-    print(costs)
+    of_families = {prefix: tuple(costs[f"{prefix}_{term}"] for term in TERMS) for prefix in FAMILY_COSTS}
+    print(of_families, {name: cost for name, cost in costs.items() if name.rpartition("_")[0] not in of_families})
     check(gpu, cells, costs)
 
 

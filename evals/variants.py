@@ -11,7 +11,6 @@ from evals.turns import medians_in_turns
 from qlinear import QuantLinear
 from qlinear.bench.timing import cold_copies, microseconds, size_in_bytes
 from qlinear.scheme import load_scheme
-from qlinear.weight import E4M3
 
 LAYERS = ((4096, 4096), (14336, 4096), (5120, 13824))
 REGIMES = {"decode": (1, 16), "batch": (64, 256), "prefill": (2048,)}
@@ -39,7 +38,7 @@ def random_layer(
     """`trim` comes off both N and K."""
     n, k, preset = n - trim, k - trim, load_scheme(scheme, **options)
     values = 2.5 * torch.randn(n, k, device="cuda")
-    values = (20 * values).to(E4M3) if preset.weights == "e4m3" else values.round().clamp(-8, 7).to(torch.int8)
+    values = (values.round().clamp(-8, 7) if preset.weights.is_integer else 20 * values).to(preset.weights.dtype)
     shape = -(-n // preset.block_rows), -(-k // preset.group_size) if preset.group_size > 0 else 1
     scales = ((torch.rand(shape, device="cuda") + 0.5) / 1000).to(dtype)
     points = torch.randint(-2, 2, shape, device="cuda", dtype=torch.int8) if zeros else None

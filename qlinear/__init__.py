@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from qlinear.api import quantize_model
+from qlinear.hf import require_transformers
 from qlinear.kernels.scaled_mm import scaled_mm
 from qlinear.layers.linear import QuantLinear
 from qlinear.plugins import register
@@ -29,7 +30,7 @@ register.register()
 def __getattr__(name: str) -> Any:
     if name not in _WITH_TRANSFORMERS:
         raise AttributeError(f"module 'qlinear' has no attribute {name!r}")
-    register.require_transformers()
+    require_transformers()
     return getattr(importlib.import_module(f"qlinear.{_WITH_TRANSFORMERS[name]}"), name)
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import nn
 
+from qlinear.hf import transformers_is_recent
 from qlinear.layers.floats import linear_base
 from qlinear.layers.sharded import is_sharded
 from qlinear.models.anatomy import transformers_models
 from qlinear.models.convert import Report, convert_layers, require_finite
 from qlinear.models.rules import Config, Patterns, load_rules
 from qlinear.models.targets import select_layers
-from qlinear.plugins.register import transformers_is_recent
 
 
 def quantize_model(

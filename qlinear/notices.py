@@ -28,6 +28,6 @@ def left_behind(files: list[str]) -> str:
     return f"Not copied, as the model does not need them{some_of(files, FILES_SHOWN)}"
 
 
-def table(rows: list[list[str]]) -> list[str]:
+def table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -6,37 +6,40 @@ from typing import NamedTuple
 
 import torch
 
-from qlinear.activations import StaticRange
-from qlinear.scheme import ALL, Scheme, activation_scopes, is_blockwise
-from qlinear.weight import QuantizedWeight
+from qlinear.activations import Activations, StaticRange, activations_of
+from qlinear.number_types import Number
+from qlinear.scheme import ALL, Scheme, count_of
+from qlinear.weight import QuantizedWeight, checked_weight
 
-BITS = {"int4": 4, "int8": 8, "e4m3": 8}
 SMALLEST_GROUP, BLOCK_COLUMNS = 32, 128  # what the kernels take
-
-
-class Activations(NamedTuple):
-    kind: str  # "int8" or "e4m3"
-    scope: str = "token"  # as in Scheme; or a description of one that no scheme has
-    symmetric: bool = True
-    static: StaticRange | None = None
 
 
 class PlainLayer(NamedTuple):
     """Unlike a scheme's, its groups and blocks may have any size, and ALL stands for the whole dimension."""
 
-    kind: str  # "int4", "int8" or "e4m3"
+    kind: Number
     weight: QuantizedWeight
     activations: Activations | None = None
 
+    @classmethod
+    def from_scheme(cls, weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = None) -> "PlainLayer":
+        """The inverse of `packable`."""
+        (n, k), size, g_idx = weight.values.shape, scheme.group_size, weight.g_idx
+        if g_idx is not None:  # which may only stand for groups of a size that the kernels lack
+            largest, groups = int(g_idx.bincount().max()), weight.scales.shape[1]
+            size = size if largest <= size and count_of(k, size) == groups else largest
+            if count_of(k, size) == groups and torch.equal(g_idx, torch.arange(k, device=g_idx.device) // size):
+                g_idx = None
+        rows = ALL if scheme.block_rows == ALL and weight.block_rows == n else weight.block_rows
+        weight = replace(weight, g_idx=g_idx, group_size=size, block_rows=rows)
+        return cls(scheme.weights, weight, activations_of(scheme, static))
+
     @property
-    def bits(self) -> int:
-        return BITS[self.kind]
+    def is_blockwise(self) -> bool:
+        return self.kind.is_blockwise(self.activations.kind if self.activations else None)
 
-
-def activations_of(scheme: Scheme, static: StaticRange | None = None) -> Activations | None:
-    if scheme.activations is None:
-        return None
-    return Activations(scheme.activations, scheme.activation_scope, scheme.symmetric_activations, static)
+    def to_plain(self) -> "PlainLayer":
+        return self
 
 
 def activation_obstacle(layer: PlainLayer) -> str | None:
@@ -44,13 +47,13 @@ def activation_obstacle(layer: PlainLayer) -> str | None:
     kind, weight, activations = layer
     if activations is None:
         return None
-    if kind not in ("int4", activations.kind):
+    if activations.kind not in kind.inputs:
         return f"{activations.kind} activations with {kind} weights"
-    if activations.static is None and activations.scope not in activation_scopes(kind):
+    if activations.static is None and activations.scope not in kind.scopes:
         return f"{kind} weights with an activation scale per {activations.scope}"
     if weight.zeros is not None and weight.zeros.is_floating_point():
         return "8-bit activations with float zero points"
-    if kind == "int8" and (
+    if kind is activations.kind is Number.INT8 and (
         weight.zeros is not None
         or weight.g_idx is not None
         or not fits_blocks(weight.group_size, weight.values.shape[1])
@@ -63,25 +66,25 @@ def fits_blocks(group_size: int, k: int) -> bool:
     return group_size == ALL or group_size >= k or group_size % BLOCK_COLUMNS == 0
 
 
-def scheme_for(kind: str, activations: Activations | None, group_size: int, block_rows: int, symmetric: bool) -> Scheme:
+def scheme_for(
+    kind: Number, activations: Activations | None, group_size: int, block_rows: int, symmetric: bool
+) -> Scheme:
     """Named after the preset that it is, or is nearest to."""
-    if kind == "e4m3":
+    if not kind.is_integer:
         granularity = "block" if group_size != ALL else "tensor" if block_rows == ALL else "channel"
         name = f"fp8-{granularity if activations else 'weight-only'}"
     elif activations:
-        name = f"w{kind[-1]}a8-{'fp8' if activations.kind == 'e4m3' else 'int8'}"
+        name = f"w{kind.bits}a8-{'int8' if activations.kind.is_integer else 'fp8'}"
     else:
-        name = "w8a16" if kind == "int8" else "w4a16" if symmetric else "w4a16-asym"
-    if activations is None:
-        return Scheme(name, kind, group_size, symmetric, block_rows)
-    return Scheme(name, kind, group_size, symmetric, block_rows, *activations[:3])
+        name = "w8a16" if kind.bits == 8 else "w4a16" if symmetric else "w4a16-asym"
+    return Scheme(name, kind, group_size, symmetric, block_rows, *activations[:3] if activations else ())
 
 
-def as_scheme(layer: PlainLayer) -> tuple[QuantizedWeight, Scheme]:
-    """Repeats scales and zeros until their groups have a size that the kernels take."""
+def packable(layer: PlainLayer) -> tuple[QuantizedWeight, Scheme, StaticRange | None]:
+    """The arguments of `pack`, checked. Scales and zeros are repeated until the kernels take their groups."""
     kind, weight, activations = layer
     k, width = weight.values.shape[1], weight.group_size
-    blockwise = is_blockwise(kind, activations is not None)
+    blockwise = layer.is_blockwise
     if not blockwise:
         weight = per_row(weight)
     size = math.gcd(width, BLOCK_COLUMNS if blockwise else 1 << 24)
@@ -93,7 +96,9 @@ def as_scheme(layer: PlainLayer) -> tuple[QuantizedWeight, Scheme]:
         size = max(SMALLEST_GROUP, 1 << (width - 1).bit_length())
         g_idx = torch.arange(k, device=weight.values.device) // width if weight.g_idx is None else weight.g_idx
         weight = replace(weight, group_size=size, g_idx=g_idx)
-    return weight, scheme_for(kind, activations, size, weight.block_rows, weight.zeros is None)
+    scheme = scheme_for(kind, activations, size, weight.block_rows, symmetric=weight.zeros is None)
+    weight = checked_weight(weight.values, weight.scales, weight.zeros, weight.g_idx, scheme)
+    return weight, scheme, activations.static if activations else None
 
 
 def regrouped(weight: QuantizedWeight, group_size: int) -> QuantizedWeight:

@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from qlinear.number_types import Number
+
 if sys.version_info >= (3, 11):
     import tomllib as tomllib
 else:
     import tomli as tomllib
 
 ALL = -1  # as a group size or a block height: one scale spans the whole dimension
-CODE_RANGES = {"int4": (-8, 7), "int8": (-128, 127), "e4m3": (-448, 448)}
 OPTIONS = ("group_size", "block_rows", "symmetric", "symmetric_activations")
 
 
@@ -21,28 +22,20 @@ def count_of(length: int, size: int) -> int:
     return 1 if size == ALL else -(-length // size)
 
 
-def is_blockwise(weights: str, quantizes_activations: bool) -> bool:
-    """Whether scales may span rows, as in FP8 and W8A8. Such weights have no zero points and no act-order."""
-    return weights == "e4m3" or (weights == "int8" and quantizes_activations)
-
-
-def activation_scopes(weights: str) -> tuple[str, ...]:
-    """What may share a dynamic activation scale, as far as the kernels go."""
-    return ("token", "group", "tensor") if weights == "e4m3" else ("token",)
-
-
 @dataclasses.dataclass(frozen=True)
 class Scheme:
     name: str
-    weights: str  # a key of CODE_RANGES
+    weights: Number
     group_size: int  # columns that share a scale, or ALL
     symmetric: bool  # whether quantizing a float weight leaves out zero points
     block_rows: int = 1  # rows that share a scale, or ALL
-    activations: str | None = None  # "int8" or "e4m3"; None leaves them 16-bit
+    activations: Number | None = None  # None leaves them 16-bit
     activation_scope: str = "token"  # what shares a dynamic scale: "token", "group" (128 columns of one) or "tensor"
     symmetric_activations: bool = True  # whether dynamic quantization leaves out zero points
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "weights", Number(self.weights))  # presets give names
+        object.__setattr__(self, "activations", self.activations and Number(self.activations))
         for option in OPTIONS:
             kind = bool if option.startswith("symmetric") else int
             if type(getattr(self, option)) is not kind:
@@ -61,23 +54,19 @@ class Scheme:
             raise ValueError(f"{self.name} has no weight zero points; w8a16 and the w4 schemes do")
         if not self.is_blockwise and self.block_rows != 1:
             raise ValueError(f"{self.name} has a scale for every row, so block_rows must be 1")
-        if self.activation_scope not in activation_scopes(self.weights):
+        if self.activation_scope not in self.weights.scopes:
             raise ValueError(f"{self.weights} weights cannot take an activation scale per {self.activation_scope}")
-        if not self.symmetric_activations and self.activations != "int8":
+        if not self.symmetric_activations and not (self.activations and self.activations.is_integer):
             raise ValueError(f"only int8 activations can have zero points, and {self.name} has none")
 
     @property
-    def code_range(self) -> tuple[int, int]:
-        return CODE_RANGES[self.weights]
-
-    @property
     def is_blockwise(self) -> bool:
-        return is_blockwise(self.weights, self.activations is not None)
+        return self.weights.is_blockwise(self.activations)
 
     def stored_bytes(self, n: int, k: int) -> int:
         """Roughly, for an [n, k] weight."""
         groups = count_of(n, self.block_rows) * count_of(k, self.group_size)
-        return n * k // (2 if self.weights == "int4" else 1) + groups * (4 if self.is_blockwise else 3 - self.symmetric)
+        return n * k * self.weights.bits // 8 + groups * (4 if self.is_blockwise else 3 - self.symmetric)
 
     def __str__(self) -> str:
         if self.block_rows == 1:

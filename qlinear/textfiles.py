@@ -7,7 +7,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -141,17 +141,17 @@ def _parse_toml(text: str) -> Any:
 
 
 def within_depth(parse: Callable[[], Any]) -> Any:
-    try:
-        return check_depth(parse())
-    except RecursionError:
-        raise ValueError(TOO_DEEP) from None
-
-
-def check_depth(value: Any) -> Any:
-    """`value`, if it is shallow enough to walk by recursion."""
-    level: list[Any] = [[value]]
-    for _ in range(MAX_DEPTH + 1):
-        inside = (inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [inner for inner in inside if isinstance(inner, dict | list)]):
+    """The parsed value, if it is shallow enough to walk by recursion."""
+    with suppress(RecursionError):
+        if not is_deeper(value := parse(), MAX_DEPTH):
             return value
     raise ValueError(TOO_DEEP)
+
+
+def is_deeper(value: Any, limit: int) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(limit + 1):
+        inside = (inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [inner for inner in inside if isinstance(inner, dict | list)]):
+            return False
+    return True

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qlinear.number_types import FLOAT_TYPES, Number
 from qlinear.scheme import ALL, Scheme
-
-E4M3 = torch.float8_e4m3fn
-STORED_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -19,9 +17,9 @@ class QuantizedWeight:
     b is n // block_rows, and g is g_idx[k] or else k // group_size.
     """
 
-    values: Tensor  # int8 or E4M3, [N, K]
-    scales: Tensor  # one of STORED_FLOATS, [blocks, groups]
-    zeros: Tensor | None  # int8 or one of STORED_FLOATS, shaped like scales
+    values: Tensor  # [N, K], in the dtype of their Number
+    scales: Tensor  # one of FLOAT_TYPES, [blocks, groups]
+    zeros: Tensor | None  # int8 or one of FLOAT_TYPES, shaped like scales
     g_idx: Tensor | None  # int64 [K]
     group_size: int
     block_rows: int = 1
@@ -80,9 +78,9 @@ def checked_weight(
     return QuantizedWeight(values, scales, zeros, g_idx, group_size, block_rows)
 
 
-def require_e4m3(tensor: Tensor, name: str) -> None:
-    if tensor.dtype != E4M3:
-        raise TypeError(f"{name} must be {E4M3}; {tensor.dtype} is not supported")
+def require_type(tensor: Tensor, kind: Number, name: str) -> None:
+    if tensor.dtype != kind.dtype:
+        raise TypeError(f"{name} must be {kind.dtype}; {tensor.dtype} is not supported")
 
 
 def require_no_nan(e4m3: Tensor) -> None:
@@ -105,7 +103,7 @@ def real_tensor(tensor: Tensor, name: str) -> Tensor:
 
 def stored_floats(tensor: Tensor, name: str) -> Tensor:
     """`tensor` in a float type that the kernels read, with its values intact wherever float32 holds them."""
-    if tensor.dtype not in STORED_FLOATS:
+    if tensor.dtype not in FLOAT_TYPES:
         converted = tensor.to(torch.bfloat16 if tensor.element_size() == 1 else torch.float32)
         if converted.isfinite().all() and not torch.equal(converted.double(), tensor.double()):
             warnings.warn(f"qlinear: {tensor.dtype} {name} were rounded to float32; pass float32", stacklevel=2)
@@ -116,7 +114,7 @@ def stored_floats(tensor: Tensor, name: str) -> Tensor:
 
 
 def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
-    low, high = scheme.code_range
+    kind, low, high = scheme.weights, scheme.weights.low, scheme.weights.high
     remedy = (
         f"QuantLinear.from_quantized takes one signed code in {low}..{high} per int8 element, as [N, K], and packs "
         f"them itself. Unpack packed codes first, and subtract {-low} from unsigned ones and their zero points"
@@ -125,17 +123,17 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
         raise TypeError(
             f"values must be {scheme.weights} codes, not {values.dtype}; QuantLinear.from_float takes floats"
         )
-    if scheme.weights == "e4m3":
-        require_e4m3(values, f"values for {scheme.name}")
+    if not kind.is_integer:
+        require_type(values, kind, f"values for {scheme.name}")
     elif values.is_floating_point():
         raise TypeError(f"{scheme.name} takes int8 values, not {values.dtype}; choose one of the fp8 schemes")
     elif values.dtype != torch.int8:
         raise TypeError(f"values are {values.dtype}, as packed or unsigned codes would be. {remedy}")
     if values.ndim != 2 or values.numel() == 0:
         raise ValueError(f"values must be a non-empty [N, K] matrix, not {list(values.shape)}")
-    if values.dtype == E4M3:
+    if not kind.is_integer:
         require_no_nan(values)
-    elif int(values.min()) < low or int(values.max()) > high:
+    elif not kind.holds(values):
         raise ValueError(
             f"values span {int(values.min())}..{int(values.max())}, as packed or unsigned codes would. {remedy}"
         )
@@ -148,15 +146,15 @@ def _checked_zeros(zeros: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
             f"zeros must be unpacked and shaped like scales, {list(scales.shape)}, not {list(zeros.shape)}"
         )
     if zeros.is_floating_point():
-        if scheme.weights != "int4" or scheme.activations is not None:
+        if not scheme.weights.takes_float_zeros(scheme.activations):
             raise TypeError(f"{scheme.name} takes integer zeros, not {zeros.dtype}; only w4a16 takes float ones")
         return stored_floats(zeros, "zeros")
     if not zeros.dtype.is_signed or zeros.is_complex():
         raise TypeError(
             f"zeros must be signed like the values, not {zeros.dtype}; "
-            f"subtract {-scheme.code_range[0]} from unsigned ones"
+            f"subtract {-scheme.weights.low} from unsigned ones"
         )
-    if int(zeros.min()) < -128 or int(zeros.max()) > 127:
+    if not Number.INT8.holds(zeros):
         raise ValueError("integer zeros must be unpacked and lie in -128..127")
     return zeros.to(torch.int8)
 

@@ -15,7 +15,7 @@ BF16 = torch.bfloat16
 def shards(layer, cut, length, step, static=None):
     for start in range(0, length, step):
         part = slice(start, min(start + step, length))
-        weight, scheme = cut(unpack(layer._packed()), layer.scheme, part)
+        weight, scheme = cut(unpack(layer.packed), layer.scheme, part)
         yield part, QuantLinear(pack(weight, scheme, static), scheme, None, BF16)
 
 
@@ -44,7 +44,7 @@ def test_any_rows_are_a_part_of_the_same_layer(device, variant, height):
 def test_columns_without_an_obstacle_give_the_terms_of_the_same_layer(device, options, width):
     case = make_case(200, 450, device, **options)
     static = StaticRange(options["input_scale"], options.get("input_zero", 0)) if "input_scale" in options else None
-    assert column_obstacle(unpack(case.layer._packed()), case.layer.scheme, static is not None, width) is None
+    assert column_obstacle(unpack(case.layer.packed), case.layer.scheme, static is not None, width) is None
     for columns, shard in shards(case.layer, cut_columns, 450, width, static):
         assert torch.equal(shard.dequantize().double(), case.weight[:, columns])
         for m in (1, 200):
@@ -64,4 +64,4 @@ def test_columns_without_an_obstacle_give_the_terms_of_the_same_layer(device, op
 )
 def test_obstacles(options, width, cause):
     layer = make_case(16, 384, "cpu", **options).layer
-    assert cause in column_obstacle(unpack(layer._packed()), layer.scheme, False, width)
+    assert cause in column_obstacle(unpack(layer.packed), layer.scheme, False, width)

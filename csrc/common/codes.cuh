@@ -70,8 +70,8 @@ struct Int8Bytes : Bytes {
   }
 };
 
-using Int8 = Int8Bytes<true>;
-using PlainInt8 = Int8Bytes<false>;
+using Int8 = Int8Bytes</*kTiled=*/true>;
+using PlainInt8 = Int8Bytes</*kTiled=*/false>;
 
 struct PlainE4m3 : Bytes {
   static constexpr bool kTiled = false;

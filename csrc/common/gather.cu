@@ -76,12 +76,12 @@ void launch_gather(const Gather& gather, int device, cudaStream_t stream) {
   if (aligned && gather.rows >= sms / 4 && row_bytes <= kMostStagedBytes) {
     const int rows = std::max(1, std::min(kWantedStagedBytes / row_bytes, gather.rows / (4 * sms)));
     const Grid grid{ceil_div(gather.rows, rows), kThreads, rows * row_bytes};
-    launch_kernel<gather_kernel<true>>(grid, device, stream, gather, rows, Divisor(1));
+    launch_kernel<gather_kernel</*kStaged=*/true>>(grid, device, stream, gather, rows, Divisor(1));
   } else {
     const int parts = std::clamp(4 * sms / gather.rows, 1, ceil_div(gather.out_columns, kThreads * kWidth));
     Grid grid{gather.rows * parts, kThreads};
     grid.leaves_shared_memory = gather.rows <= sms;
-    launch_kernel<gather_kernel<false>>(grid, device, stream, gather, 1, Divisor(parts));
+    launch_kernel<gather_kernel</*kStaged=*/false>>(grid, device, stream, gather, 1, Divisor(parts));
   }
 }
 

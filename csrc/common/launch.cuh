@@ -59,8 +59,7 @@ struct Grid {
 // its CTAs takes twice as long. So a grid of less than one wave is padded with idle CTAs to exactly one, and
 // asks for enough shared memory that no more than `residents` CTAs fit. Each SM then frees one place, and
 // gets one CTA, per kernel. Clusters that leave some SMs out would double up on those, so they get one place.
-inline Grid spread_evenly(Grid grid, int residents, int device) {
-  const DeviceTraits& traits = device_traits(device);
+inline Grid spread_evenly(Grid grid, int residents, const DeviceTraits& traits) {
   const int wave = traits.clusters[grid.cluster - 1] * grid.cluster;
   if (traits.hopper && grid.ctas <= wave) {
     grid.ctas = wave;

@@ -6,8 +6,6 @@
 #include <string_view>
 #include <tuple>
 
-#include "common/device.h"
-
 namespace qlinear {
 namespace {
 
@@ -42,7 +40,7 @@ Registration::Registration(const char* name, Signature signature, Entry entry) {
   entries()[key_of(name, signature)] = entry;
 }
 
-Choice look_up(const std::string& plan, Signature signature, int m, int device, cudaStream_t stream) {
+Choice look_up(const std::string& plan, Signature signature, int m, const DeviceTraits& traits) {
   const char* choice = find_choice(plan.c_str(), m);
   const std::string_view name(choice, std::strcspn(choice, " "));
   const auto found = entries().find(key_of(name, signature));
@@ -50,7 +48,7 @@ Choice look_up(const std::string& plan, Signature signature, int m, int device, 
 
   char* cursor = const_cast<char*>(choice + name.size());
   const auto next_number = [&] { return int(std::strtol(cursor, &cursor, 10)); };
-  const Launch launch{next_number(), next_number(), next_number(), stream, device};
+  const Launch launch{next_number(), next_number(), next_number(), traits};
   require(launch.warps > 0 && launch.splits > 0 && launch.residents > 0, "malformed plan");
   return {found->second, launch};
 }

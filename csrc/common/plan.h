@@ -22,10 +22,14 @@ struct Registration {
 struct Choice {
   Entry entry;
   Launch launch;
+
+  void run(const Problem& problem, int device, cudaStream_t stream) const {
+    entry.run(problem, {launch.warps, launch.splits, launch.residents, launch.traits, device, stream});
+  }
 };
 
 // `plan` lists "smallest_m instance warps splits residents" in rising order of M, with semicolons between.
 // Text, because torch.compile passes a string through untouched and the dispatcher copies it cheaply.
-Choice look_up(const std::string& plan, Signature signature, int m, int device, cudaStream_t stream);
+Choice look_up(const std::string& plan, Signature signature, int m, const DeviceTraits& traits);
 
 }  // namespace qlinear

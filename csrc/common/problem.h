@@ -6,15 +6,19 @@
 
 #include <cstdint>
 
+#include "common/device.h"
+
 namespace qlinear {
 
 // Work is cut into strips of channels and steps of K. See docs/layout.md.
 constexpr int kStripChannels = 16;
 constexpr int kStepColumns = 128;
+constexpr int kMinGroupColumns = 32;
+constexpr int kMaxGroupsPerStep = kStepColumns / kMinGroupColumns;
 constexpr int kMaxTileTokens = 256;
 constexpr int kMaxGroupBytes = 2 * kStripChannels * sizeof(float);
 
-// These two enumerations are mirrored in qlinear/kernels/layout.py, and their numbers are stored.
+// These are mirrored in qlinear/number_types.py and qlinear/kernels/layout.py, and their numbers are stored.
 // As the type of zero points, kInt4 means int8 values within -8..8.
 enum class DType : int { kNone, kInt8, kFloat16, kBFloat16, kFloat32, kE4m3, kInt4 };
 enum class Scope : int { kToken, kGroup, kTensor, kStatic };  // what shares an activation scale
@@ -109,13 +113,22 @@ struct Problem {
   int strips, steps;
 };
 
+// What a launcher would ask of an SM.
+struct Rehearsal {
+  int stages, shared_bytes;
+
+  void record(int ring_stages, int bytes) { stages = ring_stages, shared_bytes = bytes; }
+};
+
 // The run-time half of a kernel choice; the instance is the compile-time half.
 struct Launch {
   int warps;      // warps that multiply
   int splits;     // CTAs of a cluster that share one tile's K
   int residents;  // CTAs that should fit on an SM at once, which sets the depth of the pipeline
-  cudaStream_t stream;
-  int device;
+  const DeviceTraits& traits;
+  int device = -1;
+  cudaStream_t stream = nullptr;
+  Rehearsal* rehearsal = nullptr;  // if set, the launcher fills it in and touches no GPU
 };
 
 // How a kernel wants its activations, in a scheme that quantizes them.

@@ -181,8 +181,9 @@ void launch_holding(Job job, int most_threads, int device, cudaStream_t stream) 
   job.quantizers = job.x.rows * job.ctas_per_row;
   Grid grid{job.quantizers + job.head.ctas, round_up<int>(ceil_div<int>(threads, job.ctas_per_row), 32)};
   grid.leaves_shared_memory = job.x.rows <= device_traits(device).sm_count;
-  if (job.rule.scope == Scope::kGroup) launch_kernel<quantize_kernel<T, kPieces, true>>(grid, device, stream, job);
-  else launch_kernel<quantize_kernel<T, kPieces, false>>(grid, device, stream, job);
+  if (job.rule.scope == Scope::kGroup)
+    launch_kernel<quantize_kernel<T, kPieces, /*kPerGroup=*/true>>(grid, device, stream, job);
+  else launch_kernel<quantize_kernel<T, kPieces, /*kPerGroup=*/false>>(grid, device, stream, job);
 }
 
 template <typename T>

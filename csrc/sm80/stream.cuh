@@ -13,11 +13,14 @@
 
 namespace qlinear::stream {
 
-template <typename T, typename Codes_, bool kFused_, int kChannels, int kTokens_, int kMaxWarps_, int kGroups_>
+// What quantizes x, in a scheme that asks for it.
+enum class Quantizer { kSeparate, kFused };
+
+template <typename T, typename Codes_, Quantizer kQuantizer, int kChannels, int kTokens_, int kMaxWarps_, int kGroups_>
 struct Config {
   using Element = T;
   using Codes = Codes_;
-  static constexpr bool kFused = kFused_;  // whether it quantizes x itself
+  static constexpr bool kFused = kQuantizer == Quantizer::kFused;
   using Input = std::conditional_t<kFused, QuantizedInput<T>, StreamedInput<T, kTokens_>>;
   static constexpr int kGroups = kGroups_;  // per step
   static constexpr int kStrips = kChannels / kStripChannels;
@@ -28,6 +31,8 @@ struct Config {
   // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
   static constexpr int kResidents =
       kHopperCode && std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
+  static_assert(kGroups > 0 && kSlices % kGroups == 0, "a group must be whole slices, or its last columns are dropped");
+  static_assert(Codes::kTiled || kGroups == 1, "a plain weight's stage holds one scale for each channel");
   static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
   static_assert(kStrips <= 4, "every strip needs a warp to write it");
   static_assert(!kFused || kOctets == 1, "QuantizedInput keeps at most 8 rows");
@@ -107,6 +112,8 @@ void launch_config(const Problem& problem, const Launch& launch) {
   require(C::kFused ? problem.rule.type != DType::kNone && problem.rule.scope != Scope::kTensor
                     : problem.x.scales.step_stride == 0,
           "the stream kernel cannot serve this kind of activation scale");
+  require(!C::Codes::kTiled || problem.tiled.groups_per_step == C::kGroups,
+          "the stream kernel cannot take groups of this size");
   const TileOrder tiles(problem, C::kStrips, C::kTokens);
 
   RingShape shape;
@@ -115,36 +122,38 @@ void launch_config(const Problem& problem, const Launch& launch) {
   const int rows = std::min(problem.m, C::kTokens), x_bytes = C::kFused ? 0 : rows * kRowBytes;
   const int input_bytes = C::kFused ? problem.steps * QuantizedInput<typename C::Element>::step_bytes(rows) : 0;
   const int fixed_bytes = launch.warps * sizeof(Ledger) + input_bytes;
-  const int budget = (device_traits(launch.device).shared_budget(launch.residents) - fixed_bytes) / launch.warps;
+  const int budget = (launch.traits.shared_budget(launch.residents) - fixed_bytes) / launch.warps;
   const int wanted = std::min((budget - x_bytes) / shape.stage_bytes, ceil_div(problem.steps, launch.warps));
   shape.stages = std::clamp(wanted, 2, kMaxStages);
   shape.x_offset = shape.stages * shape.stage_bytes;
   shape.warp_bytes = shape.x_offset + x_bytes;
 
   const Grid grid{tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + fixed_bytes};
-  launch_kernel<kernel<C>>(spread_evenly(grid, launch.residents, launch.device), launch.device, launch.stream, problem,
+  if (launch.rehearsal) return launch.rehearsal->record(shape.stages, grid.shared_bytes);
+  launch_kernel<kernel<C>>(spread_evenly(grid, launch.residents, launch.traits), launch.device, launch.stream, problem,
                            tiles, shape);
 }
 
-template <typename T, typename Codes, bool kFused, int kChannels, int kTokens, int kMaxWarps>
+template <typename T, typename Codes, Quantizer kQuantizer, int kChannels, int kTokens, int kMaxWarps>
 void launch_groups(const Problem& problem, const Launch& launch) {
+  static_assert(kMaxGroupsPerStep == 4, "every count of groups in a step needs its case here");
   if constexpr (Codes::kTiled) {
     if (problem.tiled.groups_per_step == 2)
-      return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 2>>(problem, launch);
+      return launch_config<Config<T, Codes, kQuantizer, kChannels, kTokens, kMaxWarps, 2>>(problem, launch);
     if (problem.tiled.groups_per_step == 4)
-      return launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 4>>(problem, launch);
+      return launch_config<Config<T, Codes, kQuantizer, kChannels, kTokens, kMaxWarps, 4>>(problem, launch);
   }
-  launch_config<Config<T, Codes, kFused, kChannels, kTokens, kMaxWarps, 1>>(problem, launch);
+  launch_config<Config<T, Codes, kQuantizer, kChannels, kTokens, kMaxWarps, 1>>(problem, launch);
 }
 
 template <typename T, typename Codes, int kChannels, int kTokens, int kMaxWarps>
 constexpr Entry stream() {
-  return {launch_groups<T, Codes, false, kChannels, kTokens, kMaxWarps>, Form::kWide};
+  return {launch_groups<T, Codes, Quantizer::kSeparate, kChannels, kTokens, kMaxWarps>, Form::kWide};
 }
 
 template <typename T, typename Codes, int kChannels, int kTokens, int kMaxWarps>
 constexpr Entry fused() {
-  return {launch_groups<T, Codes, true, kChannels, kTokens, kMaxWarps>, Form::kRaw};
+  return {launch_groups<T, Codes, Quantizer::kFused, kChannels, kTokens, kMaxWarps>, Form::kRaw};
 }
 
 }  // namespace qlinear::stream

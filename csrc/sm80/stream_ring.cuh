@@ -2,10 +2,10 @@
 #pragma once
 
 #include "common/async_copy.cuh"
+#include "common/bulk_copy.cuh"
 #include "common/launch.cuh"
 #include "common/prefetch.cuh"
 #include "common/tiles.cuh"
-#include "sm90/tma.cuh"
 
 namespace qlinear::stream {
 

@@ -197,7 +197,7 @@ Release release_for_quantizer(const Launch& launch, bool many_tokens) {
 
 template <typename Body>
 void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrder& tiles, int stage_bytes) {
-  const DeviceTraits& traits = device_traits(launch.device);
+  const DeviceTraits& traits = launch.traits;
   require(traits.hopper, "the wgmma kernels need a Hopper GPU and the sm_90a build");
   require(
       launch.warps % 4 == 0 && launch.warps <= Body::kMaxWarps && launch.splits <= std::min(problem.steps, kMaxSplits),
@@ -219,17 +219,18 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);
   schedule.inbox_offset = schedule.stages * schedule.stage_bytes + scratch_bytes;
   schedule.barriers_offset = schedule.inbox_offset + inbox_bytes;
+  const Grid grid{schedule.workers * launch.splits, (launch.warps + kProducerWarps<Body>)*32,
+                  schedule.barriers_offset + int(sizeof(Barriers)), launch.splits};
+  if (launch.rehearsal) return launch.rehearsal->record(schedule.stages, grid.shared_bytes);
 
   Inputs inputs{Boxes(problem.x, tiles.tile_tokens, launch.device)};
   if (problem.plain.data != nullptr)
     inputs.weight = Boxes(problem.plain, tiles.tile_strips * kStripChannels, launch.device);
   if (schedule.uses_outbox) inputs.y = Body::Outbox::describe(problem, launch.device);
-  const Grid grid{schedule.workers * launch.splits, (launch.warps + kProducerWarps<Body>)*32,
-                  schedule.barriers_offset + int(sizeof(Barriers)), launch.splits};
   // With over half its warps, whether a second CTA's registers fit is an accident of the build.
   const int residents = 2 * launch.warps > Body::kMaxWarps ? 1 : launch.residents;
-  launch_kernel<kernel<Body>>(spread_evenly(grid, residents, launch.device), launch.device, launch.stream, problem,
-                              schedule, inputs);
+  launch_kernel<kernel<Body>>(spread_evenly(grid, residents, traits), launch.device, launch.stream, problem, schedule,
+                              inputs);
 }
 
 }  // namespace qlinear::hopper

@@ -14,9 +14,13 @@
 
 namespace qlinear::hopper {
 
+// Which operand a tile's rows come from. Swap-AB gives them to the weight.
+enum class Side { kWeight, kActivations };
+
 // A stage is [columns | rows | column scales | row scales]. A warp takes kPasses sets of 16 rows in turn.
-template <typename Out, typename X, bool kSwapped, int kColumns, int kPasses, int kMaxWarps_>
+template <typename Out, typename X, Side kRows, int kColumns, int kPasses, int kMaxWarps_>
 struct Scaled {
+  static constexpr bool kSwapped = kRows == Side::kWeight;
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr int kOctets = kColumns / 8;
   static constexpr Share kShare = kPasses * kColumns > 128 ? kWhole : kColumns >= 96 ? kThreeQuarters : kAsNeeded;
@@ -39,9 +43,9 @@ struct Scaled {
   __host__ __device__ static bool varies(const Operand& operand) { return operand.scales.step_stride != 0; }
 
   // Scales come by cp.async, which unlike TMA takes any stride and spreads a block's scale over its rows.
-  template <bool kIsWeight>
+  template <Side kSide>
   __device__ static void produce(const Context& cta, const Boxes& boxes) {
-    constexpr bool kIsRows = kIsWeight == kSwapped;
+    constexpr bool kIsWeight = kSide == Side::kWeight, kIsRows = kSide == kRows;
     constexpr int kPerLane = ((kIsRows ? rows(kMaxWarps) : kColumns) + 31) / 32;
     const Operand& operand = kIsWeight ? cta.problem.plain : cta.problem.x;
     const int lane = threadIdx.x % 32, count = kIsRows ? rows(cta.schedule.warps) : kColumns;
@@ -51,7 +55,7 @@ struct Scaled {
     const int first_scaled_step = vary ? 0 : cta.first_step + cta.steps - 1, stride = kept(operand.scales.step_stride);
     const CacheHint hint = kIsWeight ? cta.weight_hint() : CacheHint::EVICT_NORMAL;
 
-    cta.produce(kIsWeight && cta.problem.weight_is_constant, [&](Tile tile) {
+    cta.produce(/*constant=*/kIsWeight && cta.problem.weight_is_constant, [&](Tile tile) {
       const int first = kIsWeight ? tile.strip * kStripChannels : tile.token;
       const CUtensorMap* const map = boxes.map_at(first);
       const int bytes = boxes.bytes_at(first);
@@ -81,8 +85,10 @@ struct Scaled {
     });
     cute::cp_async_wait<0>();  // a thread must outlive its copies
   }
-  __device__ static void produce_weights(const Context& cta, const Boxes& boxes) { produce<true>(cta, boxes); }
-  __device__ static void produce_activations(const Context& cta, const Boxes& boxes) { produce<false>(cta, boxes); }
+  __device__ static void produce_weights(const Context& cta, const Boxes& boxes) { produce<Side::kWeight>(cta, boxes); }
+  __device__ static void produce_activations(const Context& cta, const Boxes& boxes) {
+    produce<Side::kActivations>(cta, boxes);
+  }
 
   // A lane's view of the scales in one stage.
   struct StageScales {
@@ -146,7 +152,7 @@ struct Scaled {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          mma<X>(partial.values, a + (pass * 64 * kSwizzleBytes + j * 32) / 16, b + j * 32 / 16, j > 0);
+          mma<X>(partial.values, a + (pass * 64 * kSwizzleBytes + j * 32) / 16, b + j * 32 / 16, /*accumulate=*/j > 0);
         cute::warpgroup_commit_batch();
 
         // Whatever can be done while the wgmmas run is done now. The last stage is kept for its scales.
@@ -229,14 +235,15 @@ using TensorCoreType = std::conditional_t<std::is_same_v<Codes, PlainE4m3>, e4m3
 
 template <typename Out, typename Codes, int kTokens, int kMaxWarps>
 constexpr Entry swapped() {
-  return {Scaled<Out, TensorCoreType<Codes>, true, kTokens, 1, kMaxWarps>::launch, Form::kBytes};
+  return {Scaled<Out, TensorCoreType<Codes>, Side::kWeight, kTokens, 1, kMaxWarps>::launch, Form::kBytes};
 }
 
 // kTokens is the tile's height at kMaxWarps.
 template <typename Out, typename Codes, int kChannels, int kTokens, int kMaxWarps>
 constexpr Entry unswapped() {
-  return {Scaled<Out, TensorCoreType<Codes>, false, kChannels, kTokens / 16 / kMaxWarps, kMaxWarps>::launch,
-          Form::kBytes};
+  return {
+      Scaled<Out, TensorCoreType<Codes>, Side::kActivations, kChannels, kTokens / 16 / kMaxWarps, kMaxWarps>::launch,
+      Form::kBytes};
 }
 
 }  // namespace qlinear::hopper

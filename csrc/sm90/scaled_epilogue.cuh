@@ -145,8 +145,8 @@ __device__ inline void store_unswapped(const Problem& problem, const float4 (&su
   const int token = first_token + lane / 4;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    store_row<Out>(problem, sums[pass], transpose, false, token + 64 * pass, first_channel, lane);
-    store_row<Out>(problem, sums[pass], transpose, true, token + 64 * pass + 8, first_channel, lane);
+    store_row<Out>(problem, sums[pass], transpose, /*second=*/false, token + 64 * pass, first_channel, lane);
+    store_row<Out>(problem, sums[pass], transpose, /*second=*/true, token + 64 * pass + 8, first_channel, lane);
   }
 }
 

@@ -28,7 +28,7 @@ struct TiledBody {
     if (!cute::elect_one_sync()) return;
     const TiledWeight& weight = cta.problem.tiled;
     const CacheHint hint = cta.weight_hint();
-    cta.produce(true, [&](Tile tile) {
+    cta.produce(/*constant=*/true, [&](Tile tile) {
       const int strips = min(cta.schedule.warps, cta.problem.strips - tile.strip);
       const int code_bytes = strips * Codes::kBlockBytes, group_bytes = strips * weight.block_group_bytes();
       return [=, &cta, &weight](int step, uint8_t* stage, Barrier& full) {
@@ -42,7 +42,7 @@ struct TiledBody {
 
   __device__ static void produce_activations(const Context& cta, const Boxes& x) {
     if (!cute::elect_one_sync()) return;
-    cta.produce(false, [&](Tile tile) {
+    cta.produce(/*constant=*/false, [&](Tile tile) {
       return [tile, map = x.map_at(tile.token), bytes = x.bytes_at(tile.token)](int step, uint8_t* stage,
                                                                                 Barrier& full) {
         full.arrive_and_expect_tx(kBoxes * bytes);

@@ -1,40 +1,17 @@
-// Asynchronous copies that report to an mbarrier, the ring that they fill, and the tensor maps that guide them.
+// Copies of boxes and between the CTAs of a cluster, and the tensor maps that guide them.
 #pragma once
 
 #include <cuda.h>
-#include <cutlass/arch/barrier.h>
 
 #include <algorithm>
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 
+#include "common/bulk_copy.cuh"
 #include "common/device.h"
 #include "common/problem.h"
 
 namespace qlinear {
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
-using CacheHint = cute::TMA::CacheHintSm90;
-
 constexpr int kSwizzleBytes = 128;
-
-// A position in a ring of stages. The phase flips with every lap.
-struct RingCursor {
-  int stage = 0;
-  int phase = 0;
-
-  __device__ void advance(int stages) {
-    if (++stage == stages) stage = 0, phase ^= 1;
-  }
-};
-
-__device__ inline void copy_bulk(uint8_t* shared, const void* global, int bytes, Barrier& done, CacheHint hint) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(cute::cast_smem_ptr_to_uint(shared)),
-      "l"(global), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&done)), "l"(uint64_t(hint))
-      : "memory");
-}
 
 __device__ inline void copy_box(uint8_t* shared, const CUtensorMap* map, int column, int row, Barrier& done,
                                 CacheHint hint = CacheHint::EVICT_NORMAL) {

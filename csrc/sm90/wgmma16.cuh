@@ -7,8 +7,9 @@
 
 namespace qlinear::hopper {
 
-// kSmallGroups: whether a step may hold several groups.
-template <typename Dequantizer, bool kSmallGroups, int kTokens, int kMaxWarps_>
+enum class GroupsPerStep { kOne, kAny };
+
+template <typename Dequantizer, GroupsPerStep kGroups, int kTokens, int kMaxWarps_>
 struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
   using T = typename Dequantizer::Element;
   using Codes = typename Dequantizer::Codes;
@@ -19,6 +20,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
   static constexpr bool kHasOutbox = kTokens == 192;  // at 256, it would leave only two stages
   // Slices converted while the previous batch multiplies. Two batches of fragments are live at once.
   static constexpr int kBatch = kTokens <= 32 ? 4 : 2;
+  static_assert(kSlices == 8 && kMaxGroupsPerStep == 4, "multiply_tile starts groups only at slices 0, 2, 4 and 6");
 
   __device__ static void multiply_tile(float4 (&sums)[kOctets], Dequantizer dequantize, const Context& cta,
                                        RingCursor& cursor, int warp, int lane) {
@@ -26,7 +28,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
     const RecordReader reader(weight, lane,
                               Base::groups_offset(cta.schedule.warps) + warp * weight.block_group_bytes());
     const int codes_at = kept(Base::kCodesOffset + warp * Codes::kBlockBytes + lane * 16);
-    const int groups = kSmallGroups ? weight.groups_per_step : 1;
+    const int groups = kGroups == GroupsPerStep::kAny ? weight.groups_per_step : 1;
     int previous = -1;  // a stage is free once a batch of the next one has been issued and waited on
 
     Fragment a[2][kBatch];
@@ -92,7 +94,12 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
     }
   }
 
-  static void launch(const Problem& problem, const Launch& launch) { Base::template launch<Wgmma16>(problem, launch); }
+  static void launch(const Problem& problem, const Launch& launch) {
+    const int groups = problem.tiled.groups_per_step;
+    require(groups == 1 || (kGroups == GroupsPerStep::kAny && (groups == 2 || groups == 4)),
+            "this wgmma16 kernel cannot take groups of this size");
+    Base::template launch<Wgmma16>(problem, launch);
+  }
 };
 
 // Narrow tiles cannot hide the branches that look for a new group, so there the usual weights get a loop without them.
@@ -100,9 +107,9 @@ template <typename Dequantizer, int kTokens, int kMaxWarps>
 void launch_by_groups(const Problem& problem, const Launch& launch) {
   if constexpr (kTokens <= 96 && std::is_same_v<typename Dequantizer::Codes, Int4>) {
     if (problem.tiled.groups_per_step == 1)
-      return Wgmma16<Dequantizer, false, kTokens, kMaxWarps>::launch(problem, launch);
+      return Wgmma16<Dequantizer, GroupsPerStep::kOne, kTokens, kMaxWarps>::launch(problem, launch);
   }
-  Wgmma16<Dequantizer, true, kTokens, kMaxWarps>::launch(problem, launch);
+  Wgmma16<Dequantizer, GroupsPerStep::kAny, kTokens, kMaxWarps>::launch(problem, launch);
 }
 
 template <typename T, typename Codes, int kTokens, int kMaxWarps>
@@ -110,10 +117,10 @@ void launch_wgmma16(const Problem& problem, const Launch& launch) {
   const TiledWeight& weight = problem.tiled;
   if constexpr (std::is_same_v<Codes, Int4>) {
     if (is_float(weight.zero_type))
-      return Wgmma16<FloatZero<T, Codes>, true, kTokens, kMaxWarps>::launch(problem, launch);
+      return Wgmma16<FloatZero<T, Codes>, GroupsPerStep::kAny, kTokens, kMaxWarps>::launch(problem, launch);
   }
   if (weight.scale_type != kDTypeOf<T>)
-    return Wgmma16<SplitScale<T, Codes>, true, kTokens, kMaxWarps>::launch(problem, launch);
+    return Wgmma16<SplitScale<T, Codes>, GroupsPerStep::kAny, kTokens, kMaxWarps>::launch(problem, launch);
   if constexpr (kIsBf16<T>) {
     if (weight.zero_type == DType::kNone)
       return launch_by_groups<FoldedScale<Codes>, kTokens, kMaxWarps>(problem, launch);

@@ -40,10 +40,12 @@ struct Int4To {
   }
 };
 
-template <typename T, typename X, bool kZeros, int kGroups, int kTokens, int kMaxWarps_>
+enum class Zeros { kNone, kNarrow };
+
+template <typename T, typename X, Zeros kZeros, int kGroups, int kTokens, int kMaxWarps_>
 struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
   using Base = TiledBody<Int4, kTokens, 1>;
-  using Converter = Int4To<X, kZeros>;
+  using Converter = Int4To<X, kZeros == Zeros::kNarrow>;
   using Base::kOctets;
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr Share kShare = kTokens > 64 ? kWhole : kAsNeeded;
@@ -67,7 +69,7 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
 
     const auto start = [&](int pass) {
       const int group = pass / kParts, part = pass % kParts;
-      const Converter convert(kZeros && part == 0 ? reader.zeros(record(group)) : 0);
+      const Converter convert(kZeros != Zeros::kNone && part == 0 ? reader.zeros(record(group)) : 0);
       const uint64_t x = cta.descriptor(cursor, part * kPassOctets * 8 * kSwizzleBytes);
 #pragma unroll
       for (int i = 0; i < 4 / kGroups; ++i) {
@@ -78,7 +80,7 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
           fence_registers(weights[quarter]);
         }
         if (part == 0 || i == 0) cute::warpgroup_arrive();
-        mma<X>(partials[pass % 2].values, weights[quarter], x + quarter * 32 / 16, i > 0);
+        mma<X>(partials[pass % 2].values, weights[quarter], x + quarter * 32 / 16, /*accumulate=*/i > 0);
       }
       cute::warpgroup_commit_batch();
     };
@@ -135,11 +137,13 @@ template <typename T, typename X, int kTokens, int kMaxWarps>
 void launch_wgmma8_on(const Problem& problem, const Launch& launch) {
   // Elsewhere, scaling twice a step costs all that the 8-bit tensor cores gain.
   if constexpr (std::is_same_v<X, e4m3> && kTokens > 64) {
-    if (problem.tiled.groups_per_step == 2) return Wgmma8<T, X, true, 2, kTokens, kMaxWarps>::launch(problem, launch);
+    if (problem.tiled.groups_per_step == 2)
+      return Wgmma8<T, X, Zeros::kNarrow, 2, kTokens, kMaxWarps>::launch(problem, launch);
   }
   require(problem.tiled.groups_per_step == 1, "this wgmma8 kernel cannot take groups of this size");
-  if (problem.tiled.zero_type == DType::kNone) Wgmma8<T, X, false, 1, kTokens, kMaxWarps>::launch(problem, launch);
-  else Wgmma8<T, X, true, 1, kTokens, kMaxWarps>::launch(problem, launch);
+  if (problem.tiled.zero_type == DType::kNone)
+    Wgmma8<T, X, Zeros::kNone, 1, kTokens, kMaxWarps>::launch(problem, launch);
+  else Wgmma8<T, X, Zeros::kNarrow, 1, kTokens, kMaxWarps>::launch(problem, launch);
 }
 
 template <typename T, int kTokens, int kMaxWarps>

@@ -90,18 +90,13 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
     queries = glue.by_head(queries, len(keys))
     backends: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     if bias is not None:  # only cuDNN takes one together with shared heads; it also spreads a long row over the GPU
-        if keys.is_cuda and can_use_cudnn_attention(SDPAParams(queries, keys, values, bias, 0.0, False, True)):
+        dropout, is_causal, shares_heads = 0.0, False, True  # SDPAParams takes no keywords
+        parameters = SDPAParams(queries, keys, values, bias, dropout, is_causal, shares_heads)
+        if keys.is_cuda and can_use_cudnn_attention(parameters):
             backends = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
         else:
             keys, values = (part.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1) for part in (keys, values))
+    options: dict[str, Any] = {"is_causal": bias is None, "enable_gqa": keys.shape[1] != queries.shape[1]}
     with backends:
-        attended = nn.functional.scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            bias,
-            is_causal=bias is None,
-            scale=scale,
-            enable_gqa=keys.shape[1] != queries.shape[1],
-        )
+        attended = nn.functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale, **options)
     return attended.transpose(1, 2).flatten(2).flatten(0, 1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from qlinear.acceleration.patches import Patches
+from qlinear import private_names
 from qlinear.layers.linear import KERNEL_DTYPES, QuantLinear
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
@@ -24,16 +24,12 @@ def architecture_obstacle(model: Any) -> str | None:
     return None
 
 
-def model_obstacle(model: Any) -> str | None:
-    return architecture_obstacle(model) or modules_obstacle(model) or Patches(model).obstacle
-
-
 def modules_obstacle(model: Any) -> str | None:
     for name, module in list(model.named_modules())[1:]:
         is_known = type(module) in PLAIN_TYPES or type(module).__module__ == type(model).__module__
         if not is_known and not name.endswith("act_fn"):
             return f"{name} is a {type(module).__module__}.{type(module).__name__}; merge any adapter into the model"
-        if any("forward" in vars(one) for one in (module, *vars(module).get("_kernel_funcs", {}).values())):
+        if any("forward" in vars(one) for one in (module, *private_names.hub_kernels(module))):
             return f"{name} has a forward of its own, as hub kernels and offloading add"
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         if not all(map(_records_outputs, hooks)):
@@ -85,7 +81,7 @@ def fingerprint(model: Any) -> Hashable:
     def of_module(module: nn.Module) -> tuple[Any, ...]:
         own = vars(module)
         hooks = len(own["_forward_hooks"]), len(own["_forward_pre_hooks"])
-        kernels = ["forward" in vars(one) for one in own.get("_kernel_funcs", {}).values()]
+        kernels = ["forward" in vars(one) for one in private_names.hub_kernels(module)]
         dropout = own["training"] and bool(own.get("attention_dropout"))
         settings = [
             value if isinstance(value, int | float | str) else id(value)
@@ -128,7 +124,7 @@ def call_obstacle(
     windows = {layer.sliding_window for layer in cache.layers if layer.is_sliding}
     if length >= (window := min(windows | {getattr(model.config, "sliding_window", None) or length + 1})):
         return f"it has reached the sliding window of {window} tokens"
-    if inputs.shape[1] > 1 and positions is not None and "flash" in (model.config._attn_implementation or ""):
+    if inputs.shape[1] > 1 and positions is not None and "flash" in private_names.attention_name(model.config):
         is_packed = (mask is None or mask.all()) and (positions.diff() != 1).any()
         return "its positions pack several sequences into a row" if is_packed else None
     return None

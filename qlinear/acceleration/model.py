@@ -15,14 +15,9 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from qlinear import private_names
+from qlinear.acceleration import eligibility
 from qlinear.acceleration.decoder import Decoder
-from qlinear.acceleration.eligibility import (
-    architecture_obstacle,
-    call_obstacle,
-    fingerprint,
-    forward_obstacle,
-    modules_obstacle,
-)
 from qlinear.acceleration.patches import Patches
 from qlinear.acceleration.replay import Replay, is_worth_a_graph
 from qlinear.notices import Notices
@@ -46,10 +41,11 @@ def accelerate(model: Model) -> Model:
     if isinstance(vars(model).get("forward"), FastForward):
         return model
     forward = FastForward(model)
-    if cause := architecture_obstacle(model) or forward_obstacle(model):
+    if cause := eligibility.architecture_obstacle(model) or eligibility.forward_obstacle(model):
         forward.notify(LEFT_ALONE + cause)
     elif forward.refresh():
-        vars(model).update(forward=forward, _apply=forward.convert, _validate_model_kwargs=forward.start_generating)
+        vars(model).update(forward=forward, _apply=forward.convert)
+        private_names.before_generating(model, forward.start_generating)
         if forward.model.device.type == "cpu":
             forward.notify("accelerate gains nothing on a CPU; it takes effect once the model is on a GPU")
     return model
@@ -100,11 +96,11 @@ class FastForward:
         if (
             self._patches is None
             or self._patches.have_changed()
-            or (not (is_step and hooks == self._hooks) and fingerprint(model) != self._fingerprint)
+            or (not (is_step and hooks == self._hooks) and eligibility.fingerprint(model) != self._fingerprint)
         ):
             self._forget()
             patches = Patches(model)
-            if cause := modules_obstacle(model) or patches.obstacle:
+            if cause := eligibility.modules_obstacle(model) or patches.obstacle:
                 self.notify(LEFT_ALONE + cause)
             else:
                 notices = Notices()
@@ -113,7 +109,7 @@ class FastForward:
                 self._paths = decoder, Replay(decoder)
                 for line in notices.lines():
                     self.notify(line)
-            self._patches, self._fingerprint = patches, fingerprint(model)
+            self._patches, self._fingerprint = patches, eligibility.fingerprint(model)
         self._hooks: int = hooks
         return self._paths is not None
 
@@ -130,7 +126,7 @@ class FastForward:
     def start_generating(self, *arguments: Any, **keywords: Any) -> Any:
         """Stands in for a check that `generate` makes once, since its first call may look like any other step."""
         self._last_cache = None
-        return type(self.model)._validate_model_kwargs(self.model, *arguments, **keywords)
+        return private_names.check_generate_keywords(self.model, *arguments, **keywords)
 
     def _forget(self) -> None:
         self._paths = self._patches = self._fingerprint = self._last_cache = None
@@ -149,15 +145,12 @@ class FastForward:
         if self._paths is None:
             return None
 
-        mask, positions, keep = (
-            keywords.get("attention_mask"),
-            keywords.get("position_ids"),
-            keywords.get("logits_to_keep", 0),
-        )
+        mask, positions = keywords.get("attention_mask"), keywords.get("position_ids")
+        keep = keywords.get("logits_to_keep", 0)
         others = {name: value for name, value in keywords.items() if name not in OWN_KEYWORDS}
         if len(arguments) > 1 or not isinstance(keep, int):
             others["positional arguments" if len(arguments) > 1 else "logits_to_keep to a tensor"] = True
-        if cause := call_obstacle(model, inputs, mask, positions, cache, others):
+        if cause := eligibility.call_obstacle(model, inputs, mask, positions, cache, others):
             self.notify(f"accelerate leaves a call to the plain model, since {cause}")
             return None
 

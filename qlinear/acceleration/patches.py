@@ -15,6 +15,7 @@ from torch import nn
 from transformers import masking_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from qlinear import private_names
 from qlinear.layers.linear import QuantLinear
 
 # The implementations that the decoder's attention equals, with the names of their attention and mask functions.
@@ -49,7 +50,7 @@ class Patches:
 
     def _attention_obstacle(self, config: Any) -> str | None:
         home = sys.modules[self._home]
-        name = self._read(getattr, config, "_attn_implementation") or "eager"
+        name = self._read(private_names.attention_name, config)
         if name not in ATTENTIONS:
             return f"its attention implementation is {name!r}, which would be passed over"
         attention = self._read(lambda: home.ALL_ATTENTION_FUNCTIONS.get(name, home.eager_attention_forward))

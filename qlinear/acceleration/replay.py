@@ -51,10 +51,8 @@ class Step:
         self._decoder, self._pasts, self._pool = decoder, pasts, pool
         batch, like = pasts[0].shape[1], pasts[0]
         self._tokens, self._positions = like.new_zeros(2, batch, count, dtype=torch.long)
-        self._slots, self._is_real = (
-            like.new_zeros(count, dtype=torch.long),
-            like.new_zeros(batch, span, dtype=torch.bool),
-        )
+        self._slots = like.new_zeros(count, dtype=torch.long)
+        self._is_real = like.new_zeros(batch, span, dtype=torch.bool)
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, past: int) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qlinear.bench.timing import cold_copies, microseconds
+from qlinear.number_types import Number
 from qlinear.scheme import ALL, Scheme, count_of
-from qlinear.weight import E4M3
 
 Multiply = Callable[..., Tensor]  # (x, *weights)
 
@@ -18,7 +18,10 @@ Multiply = Callable[..., Tensor]  # (x, *weights)
 class _Layer(nn.Module):
     def __init__(self, multiply: Multiply, weights: list[Tensor]) -> None:
         super().__init__()
-        self.multiply, self.weights = multiply, nn.ParameterList(nn.Parameter(one, False) for one in weights)
+        self.multiply, self.weights = (
+            multiply,
+            nn.ParameterList(nn.Parameter(w, requires_grad=False) for w in weights),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(x, *self.weights)
@@ -26,10 +29,8 @@ class _Layer(nn.Module):
 
 def pytorch_microseconds(scheme: Scheme, n: int, x: Tensor, spaced: bool) -> float | None:
     """None where PyTorch has no such kernel, or refuses these sizes or this GPU."""
-    make = {("int4", None): _int4, ("e4m3", "e4m3"): _fp8, ("int8", "int8"): _int8}.get(
-        (scheme.weights, scheme.activations)
-    )
-    if make is None:
+    makers = {(Number.INT4, None): _int4, (Number.E4M3, Number.E4M3): _fp8, (Number.INT8, Number.INT8): _int8}
+    if (make := makers.get((scheme.weights, scheme.activations))) is None:
         return None
     try:
         x, layer = make(scheme, n, x)
@@ -47,14 +48,14 @@ def _int4(scheme: Scheme, n: int, x: Tensor) -> tuple[Tensor, _Layer]:
 
 
 def _fp8(scheme: Scheme, n: int, x: Tensor) -> tuple[Tensor, _Layer]:
-    (m, k), dtype = x.shape, x.dtype
+    (m, k), dtype, fp8 = x.shape, x.dtype, scheme.weights.dtype
 
     def scales(rows: int, block_rows: int) -> Tensor:
         return torch.ones(count_of(rows, block_rows), count_of(k, scheme.group_size), device=x.device)
 
     x_scales = scales(m, ALL if scheme.activation_scope == "tensor" else 1).T.contiguous().T
-    weights = [x.new_empty(n, k).normal_().to(E4M3), scales(n, scheme.block_rows)]
-    return x.to(E4M3), _Layer(lambda x, w, s: torch._scaled_mm(x, w.T, x_scales, s.T, out_dtype=dtype), weights)
+    weights = [x.new_empty(n, k).normal_().to(fp8), scales(n, scheme.block_rows)]
+    return x.to(fp8), _Layer(lambda x, w, s: torch._scaled_mm(x, w.T, x_scales, s.T, out_dtype=dtype), weights)
 
 
 def _int8(scheme: Scheme, n: int, x: Tensor) -> tuple[Tensor, _Layer]:

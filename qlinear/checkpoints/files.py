@@ -1,53 +1,31 @@
 """A checkpoint's safetensors files: which they are, what their headers say, and reading one tensor at a time."""
 
 import json
-import math
 import re
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qlinear.formats.settings import CheckpointError, read_json
+from qlinear.formats.tensors import Entry, TensorSource
 
 WEIGHTS, INDEX_SUFFIX = "model.safetensors", ".index.json"
 MOST_INDEX_BYTES = 128 << 20
 MAPPED_BYTES = 4 << 20
-FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
-DTYPES: dict[str, torch.dtype] = {
-    **dict(zip(FLOATS, (torch.bfloat16, torch.float16, torch.float32, torch.float64), strict=True)),
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{"U8": torch.uint8, "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn},
-    **{"F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
-}
 
 Fetch = Callable[[str], Path | None]  # from a file's name to its path, downloading it if need be
 
 
-class Entry(NamedTuple):
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)  # the first number in the name; BOOL has none
-        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {list(self.shape)}"
-
-
-class TensorFiles:
+class TensorFiles(TensorSource):
     def __init__(self, paths: Iterable[Path], listing: Path) -> None:
         """`listing` is the index, or the only file: what a missing tensor is missing from."""
         self.listing = listing
-        self.entries: dict[str, Entry] = {}
+        self.entries = {}
+        self.paths: dict[str, Path] = {}
         self._handles = {}
         for path in paths:
             try:
@@ -58,21 +36,19 @@ class TensorFiles:
                 if name in self.entries:
                     raise self.error(name, f"is also in {path.name}")
                 header = handle.get_slice(name)
-                self.entries[name] = Entry(path, header.get_dtype(), tuple(header.get_shape()))
+                self.entries[name], self.paths[name] = Entry(header.get_dtype(), tuple(header.get_shape())), path
 
     def read(self, name: str) -> Tensor:
         """A large tensor is mapped, which is faster; and mapped alone, so that its pages go when it does."""
-        entry = self.entries[name]
+        path, large = self.paths[name], self.entries[name].nbytes >= MAPPED_BYTES
         try:
-            handle = (
-                safe_open(entry.path, framework="pt") if entry.nbytes >= MAPPED_BYTES else self._handles[entry.path]
-            )
+            handle = safe_open(path, framework="pt") if large else self._handles[path]
             return handle.get_tensor(name)  # type: ignore[no-any-return]
         except (SafetensorError, OSError) as error:
             raise self.error(name, f"cannot be read: {error}") from None
 
     def error(self, name: str, cause: str) -> CheckpointError:
-        return CheckpointError(f"{self.entries[name].path if name in self.entries else self.listing}: {name} {cause}")
+        return CheckpointError(f"{self.paths.get(name, self.listing)}: {name} {cause}")
 
 
 def open_weights(fetch: Fetch, names: Iterable[str]) -> TensorFiles | None:

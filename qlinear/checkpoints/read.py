@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import cached_file
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
 from qlinear.checkpoints.discovery import take_quantization
-from qlinear.checkpoints.files import DTYPES, FLOATS, INDEX_SUFFIX, WEIGHTS, Fetch, TensorFiles, open_weights
+from qlinear.checkpoints.files import INDEX_SUFFIX, WEIGHTS, Fetch, TensorFiles, open_weights
 from qlinear.checkpoints.packed import PackedReader
 from qlinear.checkpoints.registry import reader_for
 from qlinear.formats.base import Reader
 from qlinear.formats.settings import CheckpointError, Settings, read_json
+from qlinear.formats.tensors import DTYPES, FLOATS
 
 FILE_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 HUB_KEYWORDS = (*FILE_KEYWORDS, "code_revision")
@@ -49,7 +51,9 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **
         stems = [quantization.values.get("model_file_base_name"), f"gptq_model-{bits}bit-{group_size}g"]
         names += [f"{stem}.safetensors" for stem in stems if stem]
     files = open_weights(fetch, names)
-    if reader is None and files is not None and any(_is_packed_header(name, files) for name in files.entries):
+    entries = {} if files is None else files.entries
+    headers = (one for one in entries if one.endswith(".header"))
+    if reader is None and any(f"{one.removesuffix('.header')}.codes" in entries for one in headers):
         reader = PackedReader(config)  # a model whose inner part was quantized saves its buffers as they are
     return Checkpoint(name, hub, fetch, config, quantization, reader, files)
 
@@ -97,15 +101,11 @@ def fetcher(name: str, hub: dict[str, Any]) -> Fetch:
 
     def download(file: str) -> Path | None:
         try:
-            path = cached_file(name, file, **file_keywords(hub), **lenient if file != "config.json" else {})
-        except OSError as error:
+            return Path(hf_hub_download(name, file, **file_keywords(hub)))
+        except (OSError, ValueError) as error:
+            # Offline, the cache cannot tell a file that does not exist from one that was never asked for.
+            if isinstance(error, RemoteEntryNotFoundError if file == "config.json" else EntryNotFoundError):
+                return None
             raise OSError(f"{name} is not a folder, and {file} cannot be had from the hub: {error}") from error
-        return None if path is None else Path(path)
 
-    # Offline, the cache cannot tell a file that does not exist from one that was never asked for.
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     return download
-
-
-def _is_packed_header(name: str, files: TensorFiles) -> bool:
-    return name.endswith(".header") and name.removesuffix("header") + "codes" in files.entries

@@ -5,16 +5,16 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from qlinear.checkpoints.packed import VERSION_KEY, PackedLayer, PackedReader
-from qlinear.formats.auto_round import AutoRoundReader
-from qlinear.formats.awq import AwqReader
+from qlinear.checkpoints.packed import VERSION_KEY, PackedReader
 from qlinear.formats.base import Reader, UnfitError, Writer
 from qlinear.formats.compressed_tensors import CompressedTensorsReader
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.formats.fp8 import Fp8Reader
-from qlinear.formats.gptq import GptqReader, GptqWriter
+from qlinear.formats.gptq import GptqWriter
+from qlinear.formats.grouped_readers import AutoRoundReader, AwqReader, GptqReader
 from qlinear.formats.keys import refuse_unaccounted
 from qlinear.formats.settings import Settings
+from qlinear.kernels.packed import PackedLayer
 
 T = TypeVar("T")
 
@@ -65,9 +65,6 @@ def write_in(save_format: str, write: Callable[[Writer | None], T]) -> T:
 
 
 def stored_tensors(writer: Writer | None, name: str, layer: PackedLayer) -> dict[str, Tensor]:
-    """On the CPU, by full name."""
-    try:
-        tensors = layer.packed.tensors() if writer is None else writer.tensors(name, layer.to_plain())
-    except UnfitError as error:
-        raise UnfitError(f"{writer and writer.name} cannot hold {name} exactly, since it has {error}") from None
-    return {f"{name}.{suffix}": tensor.contiguous().cpu() for suffix, tensor in tensors.items()}
+    if writer is not None:
+        return writer.write(name, layer.to_plain())
+    return {f"{name}.{suffix}": tensor.contiguous().cpu() for suffix, tensor in layer.packed.tensors().items()}

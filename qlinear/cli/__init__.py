@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from qlinear.cli import bench, evaluate, generate, inspect, pack, quantize
+from qlinear.hf import require_transformers
 from qlinear.kernels.ops import KernelsUnavailableError
-from qlinear.plugins.register import require_transformers
 
 COMMANDS = {
     "quantize": quantize,
@@ -19,14 +19,8 @@ COMMANDS = {
     "pack": pack,
     "bench": bench,
 }
-EXTRAS = {
-    "accelerate": "transformers",
-    "datasets": "eval",
-    "lm_eval": "eval",
-    "matplotlib": "chart",
-    "pyarrow": "transformers",
-    "transformers": "transformers",
-}  # module: its extra
+EXTRAS = {"datasets": "eval", "lm_eval": "eval", "matplotlib": "chart"}  # module: its extra
+EXTRAS |= dict.fromkeys(("accelerate", "pyarrow", "transformers"), "transformers")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,6 +1,8 @@
 """Arguments that several commands take."""
 
 import argparse
+import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,20 +18,32 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def at_least_zero(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} must be a number, 0 or more, such as 0.02")
+
+
+def add_batches(parser: argparse.ArgumentParser, *default: int) -> None:
+    meaning = "numbers of tokens; default: %(default)s"
+    parser.add_argument("--batches", nargs="+", type=positive, default=list(default), metavar="M", help=meaning)
+
+
 def add_checkpoint(parser: argparse.ArgumentParser, metavar: str = "CHECKPOINT") -> None:
     parser.add_argument("checkpoint", metavar=metavar, help="a folder or a hub name")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model code that comes with it")
 
 
-def add_scheme(parser: argparse.ArgumentParser, purpose: str) -> None:
+def add_scheme(parser: Any, purpose: str) -> None:
     parser.add_argument("--scheme", choices=presets(), metavar="SCHEME", help=f"{purpose}: {', '.join(presets())}")
 
 
 def add_layer_choice(parser: argparse.ArgumentParser, purpose: str) -> None:
     """--scheme and --config both end up in `scheme`."""
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--scheme", choices=presets(), metavar="SCHEME", help=f"{purpose}: {', '.join(presets())}")
+    add_scheme(group, purpose)
     group.add_argument(
         "--config", dest="scheme", metavar="PRESET_OR_FILE", help="or a TOML or JSON file that gives schemes to layers"
     )

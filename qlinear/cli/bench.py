@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from qlinear.bench.measure import HEADING, Row, measure, model_shapes
-from qlinear.cli.arguments import positive
+from qlinear.cli.arguments import add_batches, positive
 from qlinear.scheme import load_scheme, presets
 
 LLAMA_8B_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -20,17 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shapes", nargs="+", type=_shape, default=LLAMA_8B_SHAPES, metavar="NxK", help="default: Llama-3 8B's layers"
     )
     source.add_argument("--model", help="take the shapes from this model's config (a hub name or a folder)")
-    parser.add_argument(
-        "--schemes",
-        nargs="+",
-        choices=presets(),
-        metavar="SCHEME",
-        help=f"default: all of {', '.join(presets())}; with --group-size, those that have groups",
-    )
+    usual = f"default: all of {', '.join(presets())}; with --group-size, those that have groups"
+    parser.add_argument("--schemes", nargs="+", choices=presets(), metavar="SCHEME", help=usual)
     parser.add_argument("--group-size", type=int, help="default: each preset's")
-    parser.add_argument(
-        "--batches", nargs="+", type=positive, default=[1, 16, 128, 4096], metavar="M", help="default: %(default)s"
-    )
+    add_batches(parser, 1, 16, 128, 4096)
     parser.add_argument(
         "--spaced", action="store_true", help="put a tiny ordinary kernel before each call, as a model does"
     )

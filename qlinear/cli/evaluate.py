@@ -2,10 +2,10 @@
 
 import argparse
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from qlinear.cli import arguments
+from qlinear.cli.arguments import at_least_zero
 
 TOO_FAR = 3  # the exit status; 1 and 2 mean that the run itself failed
 
@@ -19,13 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--data-dir", type=Path, help="local files in place of the hub's data sets")
     parser.add_argument("--baseline", metavar="FLOAT", help="also run this model, and show differences and KL")
-    parser.add_argument(
-        "--max-drop",
-        type=_limit,
-        metavar="SHARE",
-        help=f"exit with {TOO_FAR} if any metric is worse by more than this share of the baseline's, such as 0.02",
-    )
-    parser.add_argument("--max-kl", type=_limit, metavar="NATS", help=f"exit with {TOO_FAR} if KL is above this")
+    worse = f"exit with {TOO_FAR} if any metric is worse by more than this share of the baseline's, such as 0.02"
+    parser.add_argument("--max-drop", type=at_least_zero, metavar="SHARE", help=worse)
+    parser.add_argument("--max-kl", type=at_least_zero, metavar="NATS", help=f"exit with {TOO_FAR} if KL is above this")
     arguments.add_loading(parser)
     arguments.add_device(parser)
 
@@ -75,10 +71,3 @@ def run(args: argparse.Namespace) -> None:
     if failures:
         print(*(f"qlinear: {failure}" for failure in failures), sep="\n", file=sys.stderr)
         sys.exit(TOO_FAR)
-
-
-def _limit(text: str) -> float:
-    with suppress(ValueError):
-        if float(text) >= 0:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a limit: it must be a number, 0 or more, such as 0.02")

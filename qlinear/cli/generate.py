@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", required=True, help="- reads it from standard input")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     parser.add_argument("--max-new-tokens", type=arguments.positive, default=128, help="default: %(default)s")
-    parser.add_argument("--temperature", type=_temperature, default=0, help="default: 0, which is greedy")
+    parser.add_argument("--temperature", type=arguments.at_least_zero, default=0, help="default: 0, which is greedy")
     parser.add_argument("--seed", type=int, help="for sampling")
     parser.add_argument("--eager", action="store_true", help="skip accelerate, and the seconds that it compiles for")
     parser.add_argument("--tokenizer", help="a folder or a hub name; default: the model's own")
@@ -93,9 +93,3 @@ def _tokenizer(args: argparse.Namespace, model: Any) -> Any:
         return load_tokenizer(args.checkpoint, model.config, args.trust_remote_code, revision=args.revision)
     except ValueError as error:
         raise ValueError(f"{error}. Name one with --tokenizer") from error
-
-
-def _temperature(text: str) -> float:
-    if not 0 <= float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a temperature: it must be 0 or more")
-    return float(text)

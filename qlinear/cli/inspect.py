@@ -12,25 +12,18 @@ from qlinear.cli import arguments
 from qlinear.kernels import ops, plan
 from qlinear.kernels.catalog import H100, Gpu, shape_of
 from qlinear.kernels.heuristic import choose_kernels
-from qlinear.kernels.layout import SCOPE_NAMES, TYPE_NAMES, Scope
+from qlinear.kernels.layout import SCOPES
+from qlinear.kernels.packed import PackedLayer
 from qlinear.notices import table
 from qlinear.scheme import load_scheme
 
 if TYPE_CHECKING:
-    from qlinear.checkpoints.packed import PackedLayer
     from qlinear.hf.match import Match
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_checkpoint(parser)
-    parser.add_argument(
-        "--batches",
-        nargs="+",
-        type=arguments.positive,
-        default=[1, 512],
-        metavar="M",
-        help="show the kernels for these numbers of tokens; default: %(default)s",
-    )
+    arguments.add_batches(parser, 1, 512)
     arguments.add_scheme(parser, "as loaded with this preset's activations")
     arguments.add_device(parser)
 
@@ -68,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         match.notices.add("an adapter lies beside the weights, and is loaded with them", checkpoint.name)
     if rows:
         print(f"\nQuantized: {len(rows)} layers, {_mebibytes(quantized_bytes)}. Kernels are those of {gpu_name}.")
-        _print_table([["layer", "N x K", "scheme", "activations", "size", *(f"M={m}" for m in args.batches)], *rows])
+        print(table([["layer", "N x K", "scheme", "activations", "size", *(f"M={m}" for m in args.batches)], *rows]))
     _print_floats(match)
     for title, lines in (("Notices", match.notices.lines()), ("Problems", match.problems)):
         print(f"\n{title}:" + ("".join(f"\n  {line}" for line in lines) or " none"))
@@ -85,16 +78,16 @@ def _target(device: torch.device) -> tuple[Gpu, str]:
         return H100, f"an H100; none runs here: {str(error).removesuffix('.')}"
 
 
-def _describe(layer: "PackedLayer") -> list[str]:
+def _describe(layer: PackedLayer) -> list[str]:
     layout = layer.packed.layout
-    scope = "static" if layout.scope == Scope.STATIC else f"per {SCOPE_NAMES[layout.scope]}"
+    scope = "static" if SCOPES[layout.scope] == "static" else f"per {SCOPES[layout.scope]}"
     extras = [", zero points"] * (layout.zero_type and layer.scheme.name != "w4a16-asym")
     extras += [", act-order"] * (layer.packed.columns is not None)
-    activations = f"{TYPE_NAMES[layout.input_type]}, {scope}" if layout.input_type else "16-bit"
+    activations = f"{layout.inputs}, {scope}" if layout.inputs else "16-bit"
     return [f"{layout.n} x {layout.k}", "".join([str(layer.scheme), *extras]), activations]
 
 
-def _kernels(layer: "PackedLayer", gpu: Gpu, batches: Sequence[int]) -> list[str]:
+def _kernels(layer: PackedLayer, gpu: Gpu, batches: Sequence[int]) -> list[str]:
     ranges = choose_kernels(gpu, shape_of(layer.packed.layout, layer.packed.width, gpu))
     return [plan.look_up(ranges, m).name for m in batches]
 
@@ -109,11 +102,7 @@ def _print_floats(match: "Match") -> None:
             vectors[entry.dtype].append(entry.nbytes)
     rows += [[f"{len(sizes)} norms and biases", dtype, _mebibytes(sum(sizes))] for dtype, sizes in vectors.items()]
     print(f"\nFloat: {len(entries)} tensors, {_mebibytes(sum(entry.nbytes for entry in entries.values()))}.")
-    _print_table(rows)
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    print(*table(rows), sep="\n")
+    print(table(rows))
 
 
 def _mebibytes(size: int) -> str:

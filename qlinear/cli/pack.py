@@ -24,14 +24,8 @@ def run(args: argparse.Namespace) -> None:
     from qlinear.offline.convert import convert
 
     source = survey(args.checkpoint, args.revision, args.trust_remote_code)
-    size, left = convert(
-        source,
-        args.out,
-        args.to,
-        args.scheme and load_scheme(args.scheme),
-        arguments.chosen_device(args),
-        args.overwrite,
-    )
+    scheme = args.scheme and load_scheme(args.scheme)
+    size, left = convert(source, args.out, args.to, scheme, arguments.chosen_device(args), args.overwrite)
     print(f"Wrote {len(source.match.layers)} quantized layers to {args.out} as {args.to}: {size / 2**20:.1f} MiB")
     if left:
         print(left_behind(left))

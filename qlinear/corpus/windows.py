@@ -15,7 +15,7 @@ from qlinear.corpus.records import UnknownShape, record_parts
 from qlinear.corpus.sources import CHUNK_CHARACTERS, Chunk, read_records
 from qlinear.corpus.templating import plain_texts, templated
 from qlinear.notices import Notices
-from qlinear.textfiles import MAX_BLANK, check_depth, refuse_pointer
+from qlinear.textfiles import MAX_BLANK, refuse_pointer, within_depth
 
 Calibration = str | os.PathLike[str] | Iterable[str | dict[str, Any] | list[dict[str, Any]]]
 
@@ -99,7 +99,7 @@ def _texts(records: Iterable[tuple[str, Any]], tokenizer: Any, name: str, notice
             text = record.text
         else:
             try:
-                parts = record_parts(check_depth(record), left_out)
+                parts = record_parts(within_depth(lambda: record), left_out)  # noqa: B023
                 text = "".join(_as_text(part, tokenizer, name, notices) for part in parts)
             except UnknownShape as error:
                 raise ValueError(f"{place} {error}") from None

@@ -62,7 +62,7 @@ def comparison_table(rows: list[Row]) -> str:
         ]
         for row in rows
     ]
-    return "\n".join(table([["task", "metric", "baseline", "quantized", "difference"], *cells]))
+    return table([["task", "metric", "baseline", "quantized", "difference"], *cells])
 
 
 def _scores(run: dict[str, Any], task: str, metric: str, filter_name: str) -> dict[int, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import datasets
 import lm_eval.tasks
-from lm_eval.tasks._yaml_loader import load_yaml
 
+from qlinear.plugins.lm_eval import task_definition
 from qlinear.textfiles import json_lines, read_text
 
 TASKS = {  # name: (the stock definition, the files of each split)
@@ -27,7 +27,7 @@ def local_task(name: Any, folder: Path) -> dict[str, Any]:
     definition, patterns = TASKS[name]
     files = {split: data_file(folder, pattern) for split, pattern in patterns.items()}
     splits = {split: datasets.Dataset.from_list(_rows(path, FIELDS[name])) for split, path in files.items()}
-    config: dict[str, Any] = load_yaml(Path(lm_eval.tasks.__file__).parent / definition, resolve_func=True)
+    config = task_definition(Path(lm_eval.tasks.__file__).parent / definition)
     absent = {key: None for key in ("training_split", "validation_split") if config.get(key) not in splits}
     return config | absent | {"custom_dataset": lambda **_: datasets.DatasetDict(splits)}
 

@@ -22,15 +22,8 @@ from qlinear.plugins.lm_eval import QlinearLM
 from qlinear.scheme import OPTIONS
 
 KL_TOKENS, KL_LENGTH = 8192, 512
-OWN_ARGUMENTS = (
-    "scheme",
-    "skip",
-    "include",
-    "model_class",
-    "revision",
-    "subfolder",
-    *OPTIONS,
-)  # of a quantized model, not of its baseline
+# Those of a quantized model, and not of its baseline.
+OWN_ARGUMENTS = ("scheme", "skip", "include", "model_class", "revision", "subfolder", *OPTIONS)
 MODEL_FILES = ("*config.json", "*.safetensors", "*.bin", "*.py")
 
 

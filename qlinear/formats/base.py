@@ -5,21 +5,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from qlinear.activations import StaticRange, static_range
-from qlinear.checkpoints.files import FLOATS, Entry, TensorFiles
 from qlinear.formats.settings import CheckpointError
+from qlinear.formats.tensors import FLOATS, Entry, TensorSource
 from qlinear.notices import Notices
-from qlinear.plain import BITS, PlainLayer
-from qlinear.scheme import CODE_RANGES, count_of
+from qlinear.number_types import Number
+from qlinear.plain import PlainLayer
+from qlinear.scheme import count_of
 from qlinear.weight import QuantizedWeight, stored_floats
-
-if TYPE_CHECKING:
-    from qlinear.checkpoints.packed import PackedLayer
 
 Shape = tuple[int, ...]
 CPU = torch.device("cpu")
@@ -30,11 +28,17 @@ def is_head(name: str) -> bool:
     return name.rpartition(".")[2] in ("lm_head", "embed_out")
 
 
+class Layer(Protocol):
+    """A PlainLayer, or one in a form of its format's own."""
+
+    def to_plain(self) -> PlainLayer: ...
+
+
 @dataclass
 class StoredModule:
     """The tensors under one prefix, which should make an [n, k] weight. They are named by their suffixes."""
 
-    files: TensorFiles
+    source: TensorSource
     prefix: str
     name: str  # in the model, which may differ
     classes: tuple[str, ...]  # that a config may call it by
@@ -43,10 +47,10 @@ class StoredModule:
     claimed: set[str] = field(default_factory=set)  # full names of the tensors that are accounted for
 
     def entry(self, suffix: str) -> Entry | None:
-        return self.files.entries.get(f"{self.prefix}.{suffix}")
+        return self.source.entries.get(f"{self.prefix}.{suffix}")
 
     def error(self, suffix: str, cause: str) -> CheckpointError:
-        return self.files.error(f"{self.prefix}.{suffix}", cause)
+        return self.source.error(f"{self.prefix}.{suffix}", cause)
 
     def claim(self, suffix: str, dtypes: Collection[str], *shapes: Shape, why: str = "") -> None:
         """Checks a tensor's header. `why` says what in the config calls for it."""
@@ -60,14 +64,14 @@ class StoredModule:
             )
         self.claimed.add(f"{self.prefix}.{suffix}")
 
-    def recipe(self, kind: str, codes: str, read: "Callable[[torch.device], PlainLayer | PackedLayer]") -> "Recipe":
+    def recipe(self, kind: Number, codes: str, read: Callable[[torch.device], Layer]) -> "Recipe":
         """To be called once all is claimed. `codes` is the suffix of the weight itself."""
-        others = (self.files.entries[name] for name in self.claimed - {f"{self.prefix}.{codes}"})
-        size = self.n * self.k * BITS[kind] // 8 + sum(entry.nbytes for entry in others)
+        others = (self.source.entries[name] for name in self.claimed - {f"{self.prefix}.{codes}"})
+        size = self.n * self.k * kind.bits // 8 + sum(entry.nbytes for entry in others)
         return Recipe(kind, size, codes, read)
 
     def read(self, suffix: str, device: torch.device) -> Tensor:
-        return self.files.read(f"{self.prefix}.{suffix}").to(device, copy=True)  # so that no layer depends on the file
+        return self.source.read(f"{self.prefix}.{suffix}").to(device, copy=True)  # so that no layer depends on a file
 
     def read_floats(self, suffix: str, device: torch.device, view: torch.dtype | None = None) -> Tensor:
         tensor = self.read(suffix, CPU)
@@ -107,10 +111,10 @@ class StoredModule:
 class Recipe(NamedTuple):
     """A layer whose headers are sound. Its values are checked as they are read."""
 
-    kind: str  # as in PlainLayer
+    kind: Number
     size: int  # roughly, in bytes, once loaded
     codes: str
-    read: "Callable[[torch.device], PlainLayer | PackedLayer]"
+    read: Callable[[torch.device], Layer]
 
 
 class Reader(ABC):
@@ -138,6 +142,13 @@ class Writer(ABC):
     def __init__(self) -> None:
         self.notices = Notices()
 
+    def write(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
+        """On the CPU, by full name."""
+        try:
+            return {f"{name}.{suffix}": one.contiguous().cpu() for suffix, one in self.tensors(name, layer).items()}
+        except UnfitError as error:
+            raise UnfitError(f"{self.name} cannot hold {name} exactly, since it has {error}") from None
+
     @abstractmethod
     def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
         """By suffix. Raises UnfitError."""
@@ -151,7 +162,7 @@ def integer_zeros(layer: PlainLayer, weight: QuantizedWeight) -> Tensor | None:
     """The zero points of `weight`, for a format that stores them as it does the layer's codes."""
     if weight.zeros is None:
         return None
-    codes = weight.zeros.round().clamp(*CODE_RANGES[layer.kind]).to(torch.int8)
+    codes = weight.zeros.round().clamp(layer.kind.low, layer.kind.high).to(torch.int8)
     if not torch.equal(codes.float(), weight.zeros.float()):
         raise UnfitError(f"zero points that are not {layer.kind} numbers")
     return codes

@@ -6,14 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qlinear.checkpoints.files import FLOATS
+from qlinear.activations import Activations
 from qlinear.formats.base import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule
 from qlinear.formats.fp8 import FLOAT_WEIGHTS_NOTICE, require_wide_blocks
 from qlinear.formats.keys import REMEDY
 from qlinear.formats.presets import PRESETS
 from qlinear.formats.settings import Patterns, Settings
+from qlinear.formats.tensors import DTYPE_NAMES, FLOATS
 from qlinear.formats.words import unpack_words, word_count
-from qlinear.plain import BITS, BLOCK_COLUMNS, Activations, PlainLayer
+from qlinear.number_types import Number
+from qlinear.plain import BLOCK_COLUMNS, PlainLayer
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 
@@ -29,7 +31,7 @@ INERT_ARGUMENTS = "observer observer_kwargs zp_dtype scale_dtype group_size bloc
 class Group(NamedTuple):
     """One entry of config_groups."""
 
-    kind: str
+    kind: Number
     rows: int  # that share a scale, or ALL
     columns: int
     symmetric: bool
@@ -76,21 +78,21 @@ class CompressedTensorsReader(Reader):
         if group.or_per_channel and (scale := module.entry("weight_scale")) and scale.shape == (n, 1):
             group = group._replace(columns=ALL)
         packed = bool(module.entry("weight_packed")) if group.packed is None else group.packed
-        bits, why, codes = BITS[group.kind], str(group), "weight_packed" if packed else "weight"
+        bits, why, codes = group.kind.bits, str(group), "weight_packed" if packed else "weight"
         if packed:
             module.claim(codes, ["I32"], (n, word_count(k, bits)), why=why)
         else:
-            module.claim(codes, ["F8_E4M3" if group.kind == "e4m3" else "I8"], (n, k), why=why)
+            module.claim(codes, [DTYPE_NAMES[group.kind.dtype]], (n, k), why=why)
         if packed or module.entry("weight_shape"):
             module.claim("weight_shape", ["I64", "I32"], (2,), why=why)
 
         shape = (count_of(n, group.rows), count_of(k, group.columns))
         shapes: list[Shape] = [shape, *(ONE_NUMBER if shape == (1, 1) else [shape[:1]] if shape[1] == 1 else [])]
         module.claim("weight_scale", FLOATS, *shapes, why=why)
-        if group.kind == "e4m3":
+        if not group.kind.is_integer:
             require_wide_blocks(module, "weight_scale", group.columns)
         zeros = module.entry("weight_zero_point")
-        if zeros and zeros.dtype == "I32" and group.kind != "e4m3":
+        if zeros and zeros.dtype == "I32" and group.kind.is_integer:
             module.claim("weight_zero_point", ["I32"], (word_count(shape[0], bits), shape[1]), why=why)
         elif zeros or not group.symmetric:
             module.claim("weight_zero_point", ZERO_TYPES if group.symmetric else ["I8"], *shapes, why="zero points")
@@ -166,9 +168,9 @@ def _parse_group(section: Settings, usual_format: str) -> Group:
     else:
         rows = ALL if strategy == "tensor" else 1
         columns = weights.group_size("group_size") if strategy == "group" else ALL
-    if kind == "e4m3" and layout == PACKED:
+    if not kind.is_integer and layout == PACKED:
         raise section.error("weights", f"are floats, which {PACKED} cannot hold")
-    packed = {PACKED: True, "int-quantized": False}.get(layout, False if kind == "e4m3" else None)
+    packed = {PACKED: True, "int-quantized": False}.get(layout, None if kind.is_integer else False)
     act_order = _has_act_order(weights) and columns != ALL
     weights.accept(INERT_ARGUMENTS)
 
@@ -192,12 +194,12 @@ def _has_act_order(weights: Settings) -> bool:
     return weights.choice("actorder", ("group", "dynamic", "weight", "static"), "weight") in ("group", "dynamic")
 
 
-def _kind(arguments: Settings, int_bits: Collection[int]) -> str:
+def _kind(arguments: Settings, int_bits: Collection[int]) -> Number:
     if arguments.choice("type", ("int", "float"), "int") == "int":
-        return f"int{arguments.choice('num_bits', int_bits, 8)}"
+        return Number(f"int{arguments.choice('num_bits', int_bits, 8)}")
     arguments.choice("num_bits", [8], 8, "floats such as NVFP4 and MXFP4 have no kernel; ")
     arguments.choice("symmetric", [True], True, "FP8 has no zero points; ")
-    return "e4m3"
+    return Number.E4M3
 
 
 def _strategy(arguments: Settings, allowed: Collection[str]) -> str:
@@ -222,8 +224,8 @@ def _read_values(module: StoredModule, group: Group, codes: str, device: torch.d
         raise module.error("weight_shape", f"holds {said}, but the model's config makes the layer [{n}, {k}]")
     values = module.read(codes, device)
     if codes == "weight_packed":
-        return unpack_words(values, BITS[group.kind], k)
-    if group.kind == "int4" and not -8 <= int(values.min()) <= int(values.max()) <= 7:
+        return unpack_words(values, group.kind.bits, k)
+    if group.kind.bits < 8 and not group.kind.holds(values):
         raise module.error(codes, f"spans {int(values.min())}..{int(values.max())}, but the config says 4 bits")
     return values
 
@@ -233,7 +235,7 @@ def _read_zeros(module: StoredModule, group: Group, shape: tuple[int, int], devi
         return None
     zeros = module.read("weight_zero_point", device)
     if zeros.dtype == torch.int32:
-        zeros = unpack_words(zeros.T, BITS[group.kind], shape[0]).T
+        zeros = unpack_words(zeros.T, group.kind.bits, shape[0]).T
     if not group.symmetric:
         return zeros.reshape(shape)
     if zeros.float().any():  # early releases store zeros for symmetric weights too
@@ -245,7 +247,7 @@ def _read_g_idx(module: StoredModule, group: Group, device: torch.device) -> Ten
     if not module.entry("weight_g_idx") or (module.read("weight_g_idx", device) == -1).all():  # never filled in
         return None
     g_idx = module.read_g_idx("weight_g_idx", group.columns, device)
-    if g_idx is not None and group.kind == "e4m3":
+    if g_idx is not None and not group.kind.is_integer:
         raise module.error("weight_g_idx", "reorders FP8 weights, for which qlinear has no kernel")
     return g_idx
 

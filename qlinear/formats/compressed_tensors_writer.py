@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qlinear.activations import Activations
 from qlinear.formats.base import UnfitError, Writer, integer_zeros, is_head
 from qlinear.formats.compressed_tensors import PACKED
 from qlinear.formats.words import pack_words
-from qlinear.plain import BITS, BLOCK_COLUMNS, SMALLEST_GROUP, Activations, PlainLayer, per_row, regrouped
+from qlinear.number_types import Number
+from qlinear.plain import BLOCK_COLUMNS, SMALLEST_GROUP, PlainLayer, per_row, regrouped
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
 
@@ -35,13 +37,13 @@ class CompressedTensorsWriter(Writer):
     def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
         if layer.weight.g_idx is not None:
             raise UnfitError("act-order")  # which current releases refuse to load
-        packed = layer.kind == "int4" or (layer.kind == "int8" and layer.activations is None)
+        packed = not layer.is_blockwise
         weight = self._in_whole_groups(name, layer.weight) if packed else layer.weight
         if weight.group_size == ALL and weight.block_rows != ALL:
             weight = per_row(weight)
         if packed:
             tensors = {
-                "weight_packed": pack_words(weight.values, layer.bits),
+                "weight_packed": pack_words(weight.values, layer.kind.bits),
                 "weight_shape": torch.tensor(weight.values.shape),
             }
         else:
@@ -49,8 +51,8 @@ class CompressedTensorsWriter(Writer):
         granularity = _granularity(weight, packed)
         tensors["weight_scale"] = weight.scales.reshape(1) if granularity["strategy"] == "tensor" else weight.scales
         if (zeros := integer_zeros(layer, weight)) is not None:
-            tensors["weight_zero_point"] = pack_words(zeros.T, layer.bits).T
-        if packed and layer.activations and layer.activations.kind == "int8" and (weight.scales < 0).any():
+            tensors["weight_zero_point"] = pack_words(zeros.T, layer.kind.bits).T
+        if packed and layer.activations and layer.activations.kind.is_integer and (weight.scales < 0).any():
             self.notices.add(NEGATIVE_SCALES, name)
         if layer.activations and (static := layer.activations.static):
             tensors["input_scale"] = torch.tensor([static.scale], dtype=torch.float32)
@@ -58,7 +60,7 @@ class CompressedTensorsWriter(Writer):
                 tensors["input_zero_point"] = torch.tensor([static.zero], dtype=torch.int8)
 
         self._groups[name] = {
-            "format": PACKED if packed else "float-quantized" if layer.kind == "e4m3" else "int-quantized",
+            "format": PACKED if packed else "int-quantized" if layer.kind.is_integer else "float-quantized",
             "weights": _arguments(layer.kind, symmetric=zeros is None, dynamic=False) | granularity,
             "input_activations": layer.activations and _input_arguments(layer.activations),
             "output_activations": None,
@@ -105,8 +107,8 @@ class CompressedTensorsWriter(Writer):
         return regrouped(weight, whole)
 
 
-def _arguments(kind: str, symmetric: bool, dynamic: bool) -> dict[str, Any]:
-    number = {"type": "float" if kind == "e4m3" else "int", "num_bits": BITS[kind]}
+def _arguments(kind: Number, symmetric: bool, dynamic: bool) -> dict[str, Any]:
+    number = {"type": "int" if kind.is_integer else "float", "num_bits": kind.bits}
     return number | {"symmetric": symmetric, "dynamic": dynamic}
 
 

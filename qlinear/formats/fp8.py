@@ -2,11 +2,13 @@
 
 import torch
 
-from qlinear.checkpoints.files import FLOATS
+from qlinear.activations import Activations
 from qlinear.formats.base import ONE_NUMBER, Reader, Recipe, StoredModule
 from qlinear.formats.keys import AUTO_ROUND_ACTIVATIONS, AUTO_ROUND_TUNING, REMEDY
 from qlinear.formats.settings import Settings
-from qlinear.plain import BLOCK_COLUMNS, Activations, PlainLayer, fits_blocks
+from qlinear.formats.tensors import FLOATS
+from qlinear.number_types import Number
+from qlinear.plain import BLOCK_COLUMNS, PlainLayer, fits_blocks
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 
@@ -73,8 +75,8 @@ class Fp8Reader(Reader):
             require_wide_blocks(module, scale, columns)
         else:
             module.claim(scale, dtypes, *ONE_NUMBER, (n,), (n, 1), why="no weight_block_size")
-            rows, columns = ALL if module.files.entries[f"{module.prefix}.{scale}"].shape in ONE_NUMBER else 1, ALL
-        as_bytes = module.files.entries[f"{module.prefix}.{scale}"].dtype == "U8"
+            rows, columns = ALL if module.source.entries[f"{module.prefix}.{scale}"].shape in ONE_NUMBER else 1, ALL
+        as_bytes = module.source.entries[f"{module.prefix}.{scale}"].dtype == "U8"
 
         input_scale = next(filter(module.entry, ("input_scale", "activation_scale")), None)
         if input_scale and self._activation_scheme == "dynamic":
@@ -86,8 +88,8 @@ class Fp8Reader(Reader):
             scales = module.read_floats(scale, device, torch.float8_e8m0fnu if as_bytes else None)
             scales = scales.reshape(count_of(n, rows), count_of(k, columns))
             static = module.read_static_range(input_scale) if input_scale else None
-            activations = Activations("e4m3", self._scope, static=static)
+            activations = Activations(Number.E4M3, self._scope, static=static)
             weight = QuantizedWeight(module.read("weight", device), scales, None, None, columns, rows)
-            return PlainLayer("e4m3", weight, activations)
+            return PlainLayer(Number.E4M3, weight, activations)
 
-        return module.recipe("e4m3", "weight", read)
+        return module.recipe(Number.E4M3, "weight", read)

@@ -8,17 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qlinear.checkpoints.files import FLOATS
-from qlinear.formats.base import (
-    Reader,
-    Recipe,
-    Shape,
-    StoredModule,
-    UnfitError,
-    Writer,
-    integer_zeros,
-    is_head,
-)
+from qlinear.formats.base import Recipe, Shape, StoredModule, UnfitError, Writer, integer_zeros, is_head
 from qlinear.formats.keys import (
     AUTO_ROUND_ACTIVATIONS,
     AUTO_ROUND_TUNING,
@@ -26,9 +16,11 @@ from qlinear.formats.keys import (
     REMEDY,
     accept_all_but_run_time_steps,
 )
-from qlinear.formats.layouts import V1, V2, layout_among
+from qlinear.formats.layouts import V1, V2
 from qlinear.formats.settings import Patterns, Settings
+from qlinear.formats.tensors import FLOATS
 from qlinear.formats.words import pack_words, unpack_words, word_count
+from qlinear.number_types import Number
 from qlinear.plain import PlainLayer, per_row
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
@@ -43,8 +35,8 @@ class Grouping(NamedTuple):
 
     bits: int
     group_size: int
-    sym: bool
-    desc_act: bool
+    sym: bool = False
+    desc_act: bool = False
 
     def overridden(self, settings: Settings) -> "Grouping":
         return Grouping(
@@ -151,7 +143,7 @@ def grouped_layer(
         )
     scales = module.read_floats("scales", values.device).T
     weight = QuantizedWeight(values, scales, zeros.T if asymmetric else None, g_idx, grouping.group_size)
-    return PlainLayer(f"int{grouping.bits}", weight)
+    return PlainLayer(Number(f"int{grouping.bits}"), weight)
 
 
 def prepare_gptq(module: StoredModule, candidates: Sequence[Grouping], v1: bool) -> Recipe:
@@ -167,20 +159,7 @@ def prepare_gptq(module: StoredModule, candidates: Sequence[Grouping], v1: bool)
         g_idx = module.read_g_idx("g_idx", group_size, device) if ordered else None
         return grouped_layer(module, grouping, values, zeros, g_idx)
 
-    return module.recipe(f"int{bits}", "qweight", read)
-
-
-class GptqReader(Reader):
-    name = "GPTQ"
-    markers = ("qweight", "qzeros", "scales", "g_idx")
-
-    def __init__(self, settings: Settings) -> None:
-        self._v1 = layout_among(settings, V1, V2) == V1
-        default = Grouping(settings.get("bits", int), settings.group_size("group_size", ALL), False, False)
-        self._overrides = Overrides(settings, default.overridden(settings))
-
-    def prepare(self, module: StoredModule) -> Recipe:
-        return prepare_gptq(module, self._overrides.candidates(module), self._v1)
+    return module.recipe(Number(f"int{bits}"), "qweight", read)
 
 
 def is_own_gptq_config(values: dict[str, Any]) -> bool:
@@ -206,9 +185,9 @@ class GptqWriter(Writer):
         self._groupings: dict[str, Grouping] = {}
 
     def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
-        if layer.kind == "e4m3" or layer.activations:
+        if not layer.kind.is_integer or layer.activations:
             raise UnfitError("8-bit activations or FP8 weights")
-        weight, bits = per_row(layer.weight), layer.bits
+        weight, bits = per_row(layer.weight), layer.kind.bits
         (n, k), group_size = weight.values.shape, weight.group_size
         if n * bits % 32 or k * bits % 32:
             raise UnfitError(f"a size that is not a multiple of {32 // bits}")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qlinear.checkpoints.files import TensorFiles
 from qlinear.formats.settings import Settings
+from qlinear.formats.tensors import TensorSource
 
 SCHEME = "kv_cache_scheme"
 GROUPS = "attention_groups"  # where a format without config_groups keeps those that concern attention alone
@@ -22,7 +22,7 @@ class KvCache(NamedTuple):
     groups: dict[str, Any]
 
     @classmethod
-    def read(cls, quantization: Settings | None, files: TensorFiles, scales: Iterable[str]) -> "KvCache":
+    def read(cls, quantization: Settings | None, source: TensorSource, scales: Iterable[str]) -> "KvCache":
         values = {} if quantization is None else quantization.values
         scheme = STATIC_FP8 if values.get(SCHEME) == "static" else values.get(SCHEME)  # as native FP8 says it
         groups = {
@@ -32,7 +32,7 @@ class KvCache(NamedTuple):
             and not group.get("weights")
             and re.search("attn|attention", str(group.get("targets")), re.IGNORECASE)
         }
-        tensors = {name: files.read(name).clone() for name in scales}
+        tensors = {name: source.read(name).clone() for name in scales}
         return cls(tensors, scheme if isinstance(scheme, dict) else None, groups)
 
     def added_to(self, settings: dict[str, Any]) -> dict[str, Any]:

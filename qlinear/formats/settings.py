@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import regex
 
+from qlinear.textfiles import is_deeper
+
 MOST_CONFIG_BYTES = 16 << 20
 MOST_DEPTH = 32
 MOST_FEATURES = 1 << 24  # in a group or a block
@@ -37,11 +39,7 @@ def read_json(path: Path, most_bytes: int = MOST_CONFIG_BYTES) -> "Settings":
         raise CheckpointError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise CheckpointError(f"{path}: expected a JSON object")
-    level: list[Any] = [values]
-    for _ in range(MOST_DEPTH):
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
+    if is_deeper(values, MOST_DEPTH):
         raise too_deep
     return Settings(values, f"{path}: ")
 

@@ -76,7 +76,7 @@ def copy_companions(checkpoint: Checkpoint, folder: Path) -> list[str]:
         (copy := folder / path.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
         drop_local_paths(copy)
-    rewritten = {home / CONFIG, *weight_files(home), *(one.path for one in safetensors_of(checkpoint).entries.values())}
+    rewritten = {home / CONFIG, *weight_files(home), *safetensors_of(checkpoint).paths.values()}
     left = (path for path in sorted(home.iterdir()) if path not in rewritten and not (folder / path.name).exists())
     return [path.name + "/" * path.is_dir() for path in left]
 

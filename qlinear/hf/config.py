@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
+from qlinear import private_names
 from qlinear.checkpoints.read import HUB_KEYWORDS, Checkpoint
 from qlinear.formats.settings import CheckpointError, Settings, read_json
 
@@ -75,7 +76,7 @@ def empty_model(checkpoint: Checkpoint, config: Any, trust_remote_code: bool = F
         with torch.device("meta"), _parameters_limited(checkpoint):
             if issubclass(kind, transformers.PreTrainedModel):
                 wants_text = kind.config_class is type(config.get_text_config())
-                model = kind._from_config(config.get_text_config() if wants_text else config)
+                model = private_names.model_from_config(kind, config.get_text_config() if wants_text else config)
             else:
                 model = kind.from_config(config, trust_remote_code=False)
     except (ImportError, CheckpointError):

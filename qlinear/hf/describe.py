@@ -9,7 +9,7 @@ from torch import nn
 from qlinear.checkpoints.packed import packed_settings
 from qlinear.formats.base import Writer
 from qlinear.formats.kv_cache import KvCache
-from qlinear.hf.names import stored_names
+from qlinear.hf.names import SaveNames
 from qlinear.hf.portability import guarded
 from qlinear.models.experts import expert_names
 
@@ -21,22 +21,21 @@ def quantization_settings(
     writer: Writer | None,
     layers: Collection[str],
     tensors: Collection[str],
-    kv_cache: KvCache | None = None,
+    kv_cache: KvCache,
     in_files: Mapping[str, str] | None = None,
     unused: Mapping[str, Sequence[int]] | None = None,
 ) -> dict[str, Any]:
     """Once `writer` has written the quantized `layers`, among `tensors`. Adds to its notices.
 
-    `in_files` is as for `stored_names`, and `unused` has the shapes of the float tensors that the model does not run.
+    `in_files` is as for `SaveNames`, and `unused` has the shapes of the float tensors that the model does not run.
     """
     if writer is None:
-        return packed_settings() if kv_cache is None else kv_cache.added_to(packed_settings())
-    floats = float_layers(model, layers)
-    names = stored_names(model, [*floats, *layers], in_files or {})
+        return kv_cache.added_to(packed_settings())
+    floats, stored_name = float_layers(model, layers), SaveNames(model, in_files).stored
+    names = {name: stored_name(name) for name in (*floats, *layers)}
     aliases = {stored: _other_spellings(model, name, names) for name, stored in names.items()}
     settings = writer.settings([*(names[name] for name in floats), *_layers_among(unused or {})], aliases)
-    settings = settings if kv_cache is None else kv_cache.added_to(settings)
-    return guarded(settings, model, writer, {name: names[name] for name in layers}, tensors)
+    return guarded(kv_cache.added_to(settings), model, writer, {name: names[name] for name in layers}, tensors)
 
 
 def float_layers(model: Any, quantized: Collection[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """The two ways in which a loading model gets its quantized layers: from a quantized checkpoint, or from floats."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from qlinear.checkpoints.source import LayerSource
 from qlinear.formats.settings import CheckpointError
 from qlinear.hf.match import Match, split_experts
 from qlinear.hf.names import SaveNames
-from qlinear.hf.parallel import Sharding
+from qlinear.hf.parallel import Build, Sharding
 from qlinear.hf.placeholder import Placeholder, leave_stand_in
 from qlinear.kernels.layout import pack
 from qlinear.layers.floats import is_conv1d, weight_shape
@@ -30,10 +29,9 @@ from qlinear.models.experts import (
 from qlinear.models.rules import Rules
 from qlinear.models.targets import Target, select_layers
 from qlinear.notices import Notices
+from qlinear.plain import packable
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
-
-Build = Callable[[Tensor | None, torch.dtype], nn.Module]  # from the bias and the model's type
 
 
 class Filling:
@@ -83,12 +81,14 @@ class FromQuantized(Filling):
             del model.all_tied_weights_keys[target]
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
-    def _load(self, name: str, source: LayerSource, dtype: torch.dtype, device: torch.device) -> QuantLinear:
+    def _load(self, name: str, source: LayerSource, dtype: torch.dtype, device: torch.device) -> nn.Module:
         bias = source.load_bias(device)
         bias = bias if bias is None else bias.to(dtype)
         if self.sharding is None:
             return QuantLinear(*source.load(device, self.notices, self._scheme), bias, dtype)
-        return self.sharding.pack(name, *source.load_unpacked(device, self.notices, self._scheme))(bias, dtype)
+        with source.stored.blame(source.recipe.codes):
+            whole = packable(source.runnable(source.recipe.read(device), self.notices, self._scheme))
+        return self.sharding.pack(name, *whole)(bias, dtype)
 
 
 class FromFloats(Filling):

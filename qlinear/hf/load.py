@@ -11,29 +11,16 @@ import transformers
 from torch import Tensor
 from transformers.utils import is_peft_available
 
-from qlinear.checkpoints.read import (
-    HUB_KEYWORDS,
-    Checkpoint,
-    file_keywords,
-    has_adapter,
-    open_checkpoint,
-    stored_dtype,
-)
+from qlinear.checkpoints.read import HUB_KEYWORDS, Checkpoint, file_keywords, has_adapter, open_checkpoint, stored_dtype
 from qlinear.formats.kv_cache import KvCache
 from qlinear.formats.settings import CheckpointError
-from qlinear.hf.config import (
-    checked_class,
-    empty_model,
-    generation_config,
-    model_config,
-    remove_quantization_config,
-)
+from qlinear.hf.adapters import STORED_ADAPTER, load_whole_adapter
+from qlinear.hf.config import checked_class, empty_model, generation_config, model_config, remove_quantization_config
 from qlinear.hf.match import RECOMPUTED, Match
 from qlinear.hf.quantizer import QuantizationConfig, Request
 from qlinear.hf.survey import survey_of
 from qlinear.layers.linear import has_quantized_layers
 from qlinear.models.rules import Patterns
-from qlinear.plugins.peft import STORED_ADAPTER, load_whole_adapter
 from qlinear.scheme import OPTIONS, presets
 
 
@@ -74,16 +61,9 @@ def from_pretrained(
     config, keywords = _config_and_rest(checkpoint, trusted, keywords)
 
     if checkpoint.files is None and checkpoint.reader is None and keywords.get("use_safetensors") is False:
-        model, match, source = (
-            empty_model(checkpoint, copy.deepcopy(config), trusted, model_class),
-            None,
-            checkpoint.name,
-        )
+        model, match = empty_model(checkpoint, copy.deepcopy(config), trusted, model_class), None
     else:
-        (_, model, match), source = (
-            survey_of(checkpoint, config, trusted, model_class, keywords.get("key_mapping")),
-            None,
-        )
+        _, model, match = survey_of(checkpoint, config, trusted, model_class, keywords.get("key_mapping"))
         match.raise_first_problem()
         if match.layers and wanted is not None:
             _check_reuse(checkpoint, match, wanted)
@@ -95,6 +75,7 @@ def from_pretrained(
 
     config = config if type(config) is type(model.config) else config.get_text_config()
     keywords |= file_keywords(hub) | {"quantization_config": Request(match, wanted), "output_loading_info": True}
+    source = checkpoint.name if match is None else None
     model, info = type(model).from_pretrained(source, config=config, dtype=dtype, trust_remote_code=trusted, **keywords)
     model.name_or_path = model.config.name_or_path = checkpoint.name
     if match is None:

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from qlinear.checkpoints.files import FLOATS, TensorFiles
+from qlinear import private_names
+from qlinear.checkpoints.files import TensorFiles
 from qlinear.checkpoints.source import LayerSource, applies_to
 from qlinear.formats.base import Reader, StoredModule
 from qlinear.formats.settings import CheckpointError
+from qlinear.formats.tensors import DTYPE_NAMES, FLOATS
 from qlinear.hf.names import EXPERT, LoadNames
 from qlinear.kernels.layout import unpack
 from qlinear.layers.floats import has_own_forward, is_conv1d, linear_base, weight_shape
@@ -22,11 +24,13 @@ from qlinear.models.anatomy import tied_weights
 from qlinear.models.experts import expert_linears, is_stacked_experts, unstack
 from qlinear.models.writes import written_layers
 from qlinear.notices import Notices
+from qlinear.number_types import WEIGHT_TYPES
 from qlinear.scheme import Scheme
 from qlinear.weight import extremes
 
 KV_CACHE = re.compile(r".*(attn|attention)\w*\.(([qkv]|kv|prob)_|[kv]_proj\.(k|v|output)_)(scale|zero_point)")
 RECOMPUTED = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_)?bias)")
+CODE_DTYPES = {DTYPE_NAMES[kind.dtype] for kind in WEIGHT_TYPES}
 INPUT_RANGE = ("input_scale", "activation_scale", "input_zero_point")
 MTP = re.compile(r"\bmtp(_\w+)?\.")  # multi-token prediction
 MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
@@ -80,12 +84,9 @@ class Match:
         return tensor
 
     def raise_first_problem(self) -> None:
-        if len(self.problems) == 1:
-            raise self.problems[0]
         if self.problems:
-            raise CheckpointError(
-                f"{self.problems[0]}. (`qlinear inspect` lists {len(self.problems) - 1} more problems)"
-            )
+            first, more = self.problems[0], len(self.problems) - 1
+            raise CheckpointError(f"{first}. (`qlinear inspect` lists {more} more problems)") if more else first
 
 
 def match_tensors(
@@ -144,7 +145,7 @@ def quantized_prefixes(files: TensorFiles, reader: Reader | None) -> dict[str, l
         if (
             reader is not None
             and not _scales_float_input(files, name)
-            and (suffix in reader.markers or (suffix == "weight" and entry.dtype in ("I8", "F8_E4M3")))
+            and (suffix in reader.markers or (suffix == "weight" and entry.dtype in CODE_DTYPES))
         ):
             quantized.add(prefix)
     return {prefix: names for prefix, names in tensors.items() if prefix in quantized}
@@ -261,7 +262,7 @@ def _set_aside(model: Any, match: Match, stored: str) -> None:
     elif (
         match.takes_a_part
         or _predicts_further_tokens(model, stored)
-        or any(re.search(pattern, stored) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+        or any(re.search(pattern, stored) for pattern in private_names.ignored_tensors(model))
     ):
         match.unused.append(stored)
     else:
@@ -283,7 +284,7 @@ def _find_missing(model: Any, match: Match, names: LoadNames) -> None:
     ties = [tie for tie in tied_weights(model).items() if tie[0] not in match.untied]
     sources = {source for tie in ties for source in tie[1:] if match.found.keys() & tie}
     optional = sources | {target for target, source in ties if source in sources}
-    ignored = model._keys_to_ignore_on_load_missing or ()
+    ignored = private_names.optional_tensors(model)
     missing = [name for name in names.state if name not in match.found and name not in optional]
     # Missing tensors come first, since they often explain the extra ones.
     match.problems[:0] = [

@@ -1,7 +1,7 @@
 """Translates between a tensor's name in a checkpoint and its name in a transformers model, which often differ."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -54,7 +54,9 @@ class LoadNames:
 class SaveNames:
     """From the names of a model's modules to those that its original checkpoints, and so vLLM, use."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, in_files: Mapping[str, str] | None = None) -> None:
+        """A module whose weight is among `in_files` keeps the name that it has there."""
+        self._in_files = in_files or {}
         conversions = get_model_conversion_mapping(model, add_legacy=False)
         renamings = [
             one for one in conversions if isinstance(one, WeightRenaming) and not isinstance(one, PrefixChange)
@@ -66,16 +68,12 @@ class SaveNames:
         self._projections = {ours: theirs for theirs, ours in MIXTRAL_NAMES.items() if mixtral}
 
     def stored(self, module: str) -> str:
+        if own := self._in_files.get(f"{module}.weight", "").rpartition(".")[0]:
+            return own
         if (expert := EXPERT.fullmatch(module)) and expert["projection"] in self._projections:
             module = _with_projection(expert, self._projections[expert["projection"]])
         name: str = rename_source_key(f"{module}.weight", self._reversed, [], reverse=True)[0]
         return name.removesuffix(".weight")
-
-
-def stored_names(model: Any, modules: Iterable[str], in_files: Mapping[str, str]) -> dict[str, str]:
-    """Each module keeps the name that it has in the files, if `in_files` has its weight, or else gets the usual one."""
-    usual = SaveNames(model)
-    return {name: in_files.get(f"{name}.weight", "").rpartition(".")[0] or usual.stored(name) for name in modules}
 
 
 def _spellings(stored: str) -> list[str]:

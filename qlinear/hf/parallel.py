@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qlinear import private_names
 from qlinear.activations import StaticRange
 from qlinear.hf.placeholder import Placeholder
 from qlinear.kernels.layout import pack
@@ -35,7 +36,7 @@ WHOLE = (None, "replicate", LATENT)
 HARMLESS_AROUND = (None, "replicate", "local_params")  # styles of a parent that leave its children's results alone
 OTHER_SIZES = ("fsdp_size", "dp_replicate_size", "pp_size", "ep_size")
 
-Build = Callable[[Tensor | None, torch.dtype], QuantLinear]  # from the whole bias and the model's type
+Build = Callable[[Tensor | None, torch.dtype], nn.Module]  # from the whole bias and the model's type
 
 
 def is_tensor_parallel(config: Any) -> bool:
@@ -67,7 +68,7 @@ class Sharding:
 
     @functools.cached_property
     def _ranks(self) -> Ranks:
-        mesh = self._model._device_mesh
+        mesh = private_names.device_mesh(self._model)
         return Ranks(mesh["tp"] if mesh.ndim > 1 else mesh)
 
     def holds(self, name: str) -> bool:

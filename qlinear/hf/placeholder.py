@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from qlinear import private_names
 from qlinear.layers.dispatch import hook_like, hook_of
 
 ROOM = "qlinear_room"
@@ -31,5 +32,5 @@ class Placeholder(nn.Module):
 def leave_stand_in(module: nn.Module, role: str) -> None:
     """Leaves something under the name of a parameter, since some parents initialize their children's."""
     stand_in = torch.empty(1, 1, device="meta")
-    stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
+    private_names.mark_initialized(stand_in)
     setattr(module, role, stand_in)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qlinear import private_names
 from qlinear.formats.base import Writer
 from qlinear.formats.compressed_tensors import PACKED
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
@@ -50,7 +51,7 @@ def _rebuilt(model: Any) -> Any:
     kind: Any
     for kind in type(model).__mro__:
         with suppress(TypeError), torch.device("meta"):
-            return kind._from_config(copy.deepcopy(model.config))
+            return private_names.model_from_config(kind, copy.deepcopy(model.config))
     raise AssertionError("PreTrainedModel itself takes only a config")
 
 
@@ -94,11 +95,11 @@ def _failure(plain: Any, groups: dict[str, Any], tensors: Collection[str]) -> st
         size = (groups.get(name, {}).get("input_activations") or {}).get("group_size")
         if size and module.in_features % size:
             return f"needs K to be a multiple of {size} for these activations"
-        vars(module).pop("_is_hf_initialized", None)
+        private_names.mark_initialized(module, initialized=False)
         if name in groups and groups[name]["format"] == PACKED:
             del module.weight
     for tensor in (*plain.parameters(), *plain.buffers()):
-        tensor._is_hf_initialized = True  # as loading leaves them
+        private_names.mark_initialized(tensor)  # as loading leaves them
     try:
         with torch.device("meta"):
             plain.initialize_weights()

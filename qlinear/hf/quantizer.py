@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from qlinear import private_names
 from qlinear.hf.placeholder import ROOM, Placeholder
 from qlinear.models.experts import is_unstacked_experts
 from qlinear.models.rules import Patterns, Rules, as_list, load_rules
@@ -73,6 +74,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     save_format: str | None = None  # None: the first format that holds every layer exactly
     kv_cache: "KvCache | None" = None  # the checkpoint's, to save again
     state_to_save: dict[str, Tensor] | None = None  # only while saving
+    is_trainable = True
 
     def __init__(self, quantization_config: Any, **_: Any) -> None:
         # transformers is never handed a quantized tensor, and so treats every checkpoint as float.
@@ -107,15 +109,15 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         if sharded:
             self._filling.sharding = Sharding(model, notices)
         self._shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
-        self._ignored = model._keys_to_ignore_on_load_missing
-        model._keys_to_ignore_on_load_missing = {*(self._ignored or ()), rf"\.{ROOM}$"}
+        self._optional = private_names.optional_tensors(model)
+        private_names.set_optional_tensors(model, [*self._optional, rf"\.{ROOM}$"])
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         from qlinear.formats.settings import CheckpointError
 
         filling, shapes = self._filling, self._shapes
         self._filling, self._match, self._shapes = None, None, {}  # the model keeps this object
-        model._keys_to_ignore_on_load_missing = self._ignored
+        private_names.set_optional_tensors(model, self._optional)
         for name, tensor in model.named_parameters():  # with a quantizer, transformers 5.17 checks no shape
             if tensor.shape != shapes.get(name, tensor.shape):
                 raise CheckpointError(
@@ -145,10 +147,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
     @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
     def is_compileable(self) -> bool:
         return not self._has_experts  # whose token counts are known only on the device
 
@@ -165,7 +163,8 @@ def attach_quantizer(model: Any) -> None:
 
 def _require_floats(paths: list[Path]) -> None:
     """Where a checkpoint's config does not say that it is quantized, transformers would cast its codes to floats."""
-    from qlinear.checkpoints.files import FLOATS, TensorFiles
+    from qlinear.checkpoints.files import TensorFiles
+    from qlinear.formats.tensors import FLOATS
 
     files = TensorFiles(paths, Path())
     for name, entry in files.entries.items():

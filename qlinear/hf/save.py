@@ -12,12 +12,14 @@ from transformers import GenerationConfig, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 
+from qlinear import private_names
 from qlinear.checkpoints.folders import CONFIG, staged, weight_files
-from qlinear.checkpoints.packed import PackedLayer
 from qlinear.checkpoints.read import open_checkpoint
 from qlinear.checkpoints.registry import SAVE_FORMATS, stored_tensors, write_in
 from qlinear.formats.base import UnfitError, Writer
+from qlinear.formats.kv_cache import KvCache
 from qlinear.formats.settings import read_json
+from qlinear.hf.adapters import STORED_ADAPTER, unwrap_if_unadapted
 from qlinear.hf.companions import drop_local_paths
 from qlinear.hf.describe import quantization_settings
 from qlinear.hf.match import has_stand_in
@@ -26,19 +28,19 @@ from qlinear.hf.portability import as_single_experts
 from qlinear.hf.quantizer import Quantizer, attach_quantizer
 from qlinear.hf.survey import survey_of
 from qlinear.kernels.layout import BUFFERS
+from qlinear.kernels.packed import PackedLayer
 from qlinear.layers.linear import QuantLinear
 from qlinear.layers.sharded import is_sharded
 from qlinear.models.anatomy import tied_weights
 from qlinear.models.experts import is_stacked_experts, stacked_parameters
 from qlinear.notices import some_of
-from qlinear.plugins.peft import STORED_ADAPTER, unwrap_if_unadapted
 
 
 def save_pretrained(original: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> None:
     """Lets transformers' own method write our tensors aside, and moves its files into place once they are whole."""
     call = inspect.signature(original).bind(model, *arguments, **keywords)
     target, given, variant = (call.arguments.get(key) for key in ("save_directory", "state_dict", "variant"))
-    target, only_adapter = Path(str(target)), getattr(model, "_hf_peft_config_loaded", False)
+    target, only_adapter = Path(str(target)), private_names.has_loaded_adapter(model)
     attach_quantizer(model)
     unwrap_if_unadapted(model)
     quantizer = model.hf_quantizer
@@ -109,13 +111,14 @@ def _portable_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     layers = {name: one for name, one in model.named_modules(remove_duplicate=False) if isinstance(one, QuantLinear)}
     state = {name: load_offloaded_parameter(model, name) if one.is_meta else one for name, one in state.items()}
     names, packed, quantizer = SaveNames(model), {}, model.hf_quantizer
-    kept = dict(quantizer.kv_cache.scales) if quantizer.kv_cache else {}
+    kv_cache = quantizer.kv_cache or KvCache({}, None, {})
+    kept = dict(kv_cache.scales)
     for name, layer in layers.items():
         if missing := [key for key in layer.state_dict() if f"{name}.{key}" not in state]:
             raise ValueError(f"state_dict lacks {name}.{missing[0]}; a quantized model is saved whole")
         stored, own = names.stored(name), {key: state.pop(f"{name}.{key}") for key in layer.state_dict()}
         buffers: dict[str, Any] = {key: own[key] for key in BUFFERS if key in own}
-        packed[stored] = PackedLayer(layer._packed()._replace(**buffers), layer.scheme)
+        packed[stored] = PackedLayer(layer.packed._replace(**buffers), layer.scheme)
         kept |= {f"{stored}.bias": own["bias"].clone()} if "bias" in own else {}
 
     def write(writer: Writer | None) -> dict[str, Tensor]:
@@ -125,7 +128,7 @@ def _portable_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
             for key, value in stored_tensors(writer, name, one).items()
         }
         tensors |= kept | _stored_floats(model, dict(state), names, writer)
-        _set_quantization_config(model, quantization_settings(model, writer, layers, tensors, quantizer.kv_cache))
+        _set_quantization_config(model, quantization_settings(model, writer, layers, tensors, kv_cache))
         if writer is not None:
             writer.notices.warn()
         return tensors
@@ -148,7 +151,7 @@ def _portable_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 class _AsLoaded(GenerationConfig):  # type: ignore[misc]
     def validate(self, strict: bool = False, **keywords: Any) -> None:
-        super().validate(False, **keywords)
+        super().validate(strict=False, **keywords)
 
 
 def _keep_generation_config_savable(model: Any) -> None:
@@ -175,9 +178,9 @@ def _stored_floats(model: Any, state: dict[str, Tensor], names: SaveNames, write
                 experts |= as_single_experts(f"{names.stored(name)}.{key.rpartition('.')[2]}", state.pop(key))
             elif is_stacked_experts(module) and names.reads_single_experts:
                 experts[key] = state.pop(key)  # see `restacked`
-    model._weight_conversions = None  # the architecture's usual ones
+    private_names.set_conversions_on_saving(model, usual=True)
     state = revert_weight_conversion(model, state)
-    model._weight_conversions = []  # and transformers has none left to revert
+    private_names.set_conversions_on_saving(model, usual=False)  # they are done
     return state | experts
 
 

@@ -3,15 +3,24 @@
 import functools
 from collections.abc import Mapping
 
-from qlinear.kernels.catalog import Gpu, Kernel, Shape, usable_kernels
-from qlinear.kernels.layout import TYPE_NAMES, Type
+from qlinear.kernels.catalog import Gpu, footprint, usable_kernels
+from qlinear.kernels.families import STREAMING, Kernel, Shape
 from qlinear.kernels.tiling import STEP, STRIP
 
 # The choice can change just above each of these values of M. The last one's choice holds for any larger M.
 BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049, 64), *range(2176, 8193, 128))
 
-# In microseconds, as `evals/tune.py` fits them to an H100. A unit is 16 rows of a tile by one step. Each family has:
-#   start: latency of a call      step: latency of a step      unit: work per unit      octet: the same, per 8 columns
+# In microseconds, as `evals/tune.py` fits them to an H100. Each family has the latency of a call and of a step, the
+# work for a unit (16 rows of a tile by one step), and the same for each 8 columns.
+TERMS = ("start", "step", "unit", "octet")
+FAMILY_COSTS = {
+    "stream": (0.00961, 0.283, 0.0127, 0.0138),
+    "wgmma16": (1.64, 0.168, 0.0236, 0.00208),
+    "wgmma8_e4m3": (1.31, 0.15, 0.023, 0.00126),
+    "wgmma8_int8": (1.28, 0.134, 0.0135, 0.00179),
+    "swapped": (1.15, 0.0391, 0.0286, 0.0042),
+    "unswapped": (1.34, 0.13, 0.0002, 0.00182),
+}
 COSTS = {
     "dram_per_mb": 0.237,
     "plain_per_mb": 0.0883,  # what a streaming kernel adds to gather a row-major weight
@@ -35,31 +44,7 @@ COSTS = {
     "quantize_warp": 0.0243,  # which starts later, the less room a streaming kernel's warps leave it
     "fused_piece": 0.475,  # the latency of quantizing two steps of a token in the GEMM instead
     "fused_warp": 0.0263,  # and the work of it
-    "stream_start": 0.00961,
-    "stream_step": 0.283,
-    "stream_unit": 0.0127,
-    "stream_octet": 0.0138,
-    "wgmma16_start": 1.64,
-    "wgmma16_step": 0.168,
-    "wgmma16_unit": 0.0236,
-    "wgmma16_octet": 0.00208,
-    "wgmma8_e4m3_start": 1.31,
-    "wgmma8_e4m3_step": 0.15,
-    "wgmma8_e4m3_unit": 0.023,
-    "wgmma8_e4m3_octet": 0.00126,
-    "wgmma8_int8_start": 1.28,
-    "wgmma8_int8_step": 0.134,
-    "wgmma8_int8_unit": 0.0135,
-    "wgmma8_int8_octet": 0.00179,
-    "swapped_start": 1.15,
-    "swapped_step": 0.0391,
-    "swapped_unit": 0.0286,
-    "swapped_octet": 0.0042,
-    "unswapped_start": 1.34,
-    "unswapped_step": 0.13,
-    "unswapped_unit": 0.0002,
-    "unswapped_octet": 0.00182,
-}
+} | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
 
 
 @functools.cache
@@ -93,20 +78,20 @@ def contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
 
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
     """Microseconds for one call. The fit passes arrays as costs, so none may be compared, or changed in place."""
-    family = kernel.instance.family
-    prefix = {"fused": "stream", "wgmma8": f"wgmma8_{TYPE_NAMES[shape.quantizes_to]}"}.get(family, family)
-    start, step, unit, octet = (costs[f"{prefix}_{name}"] for name in ("start", "step", "unit", "octet"))
+    family = kernel.family
+    prefix = family.costs.format(shape.quantizes_to)
+    start, step, unit, octet = (costs[f"{prefix}_{name}"] for name in TERMS)
     units, octets, tokens = kernel.strips, -(-kernel.tokens // 8), min(m, kernel.tokens)
-    if family == "unswapped":
+    if not family.swaps:
         units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
     steps = -(-shape.steps // kernel.splits)
     wave = gpu.clusters[kernel.splits - 1]
     rounds = -(-kernel.tiles(shape, m) // wave)  # tiles on the busiest SM
-    stages, _, residents = kernel.footprint(gpu, shape, m)
+    stages, _, residents = footprint(kernel, gpu, shape, m)
     if rounds == 1:  # spread_evenly
         residents = min(residents, kernel.residents if wave * kernel.splits == gpu.sm_count else 1)
-    after_quantizer = shape.quantizes_to != Type.NONE and family != "fused"
-    ctas = rounds if kernel.instance.streams or kernel.splits > 1 else 1  # or else one takes tile after tile
+    after_quantizer = shape.quantizes_to is not None and not family.quantizes
+    ctas = 1 if family.skeleton.persistent and kernel.splits == 1 else rounds
     together, prefetches = min(ctas, residents), ctas < residents
     waves = -(-rounds // together)
     load = rounds + (costs["crowding"] * (rounds // ctas) if after_quantizer and prefetches else 0)
@@ -115,10 +100,10 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     def concurrent(*times: float, sharpness: float = costs["overlap"]) -> float:
         return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
 
-    if kernel.instance.streams:
+    if family.skeleton is STREAMING:
         work = units * (unit + octets * octet)
         per_cta = kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
-        if family == "fused":
+        if family.quantizes:
             pieces = tokens * -(-steps // (2 * kernel.warps))
             per_cta = per_cta + pieces * concurrent(costs["fused_piece"], kernel.warps * costs["fused_warp"])
         extra = rounds * per_cta + stages * costs["stage"] + (waves - 1) * costs["wave"]
@@ -136,7 +121,7 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     weight_bytes = kernel.strips * shape.block_bytes  # of a stage
     ring = together * min(ring_steps, rounds * steps) * weight_bytes / 1e5
     if after_quantizer:
-        moved = m * shape.steps * (2 * STEP + kernel.instance.x_bytes)
+        moved = m * shape.steps * (2 * STEP + family.x_bytes)
         extra = extra + costs["quantize"] + moved / 1e6 * costs["dram_per_mb"] + ring * costs["quantized_ring"]
     else:
         extra = extra + costs["deep_ring"] * ring**2
@@ -144,7 +129,7 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     megabytes = shape.strips * shape.steps * shape.block_bytes / 1e6
     extra = extra + (m > kernel.tokens) * megabytes * costs["reread_per_mb"]
     dram = megabytes * per_mb
-    fetched = load * steps * (weight_bytes + tokens * kernel.instance.x_bytes)
+    fetched = load * steps * (weight_bytes + tokens * family.x_bytes)
     busy = concurrent(load * steps * work, latency, fetched / 1e3 * costs["l2_per_kb"])
     cold = (not prefetches) * costs["cold_start"] * dram / (dram + busy)
     return start + extra + cold + stalls * busy + concurrent(dram, busy, sharpness=costs["dram_overlap"])

@@ -1,24 +1,21 @@
-"""The one list of compiled kernels. It drives the build, the heuristic and the tests.
-
-setup.py runs this file on its own, so it imports nothing from the package.
-"""
+"""The one list of compiled kernels. It drives the build, the heuristic and the tests."""
 
 from typing import NamedTuple
 
-HEADERS = {
-    "stream": "sm80/stream.cuh",
-    "fused": "sm80/stream.cuh",
-    "wgmma16": "sm90/wgmma16.cuh",
-    "wgmma8": "sm90/wgmma8.cuh",
-    "swapped": "sm90/scaled.cuh",
-    "unswapped": "sm90/scaled.cuh",
+from qlinear.number_types import Number
+
+# The names of csrc/common/codes.cuh, and what they store.
+TILED, PLAIN = True, False
+CODES = {
+    "Int4": (Number.INT4, TILED),
+    "Int8": (Number.INT8, TILED),
+    "PlainInt8": (Number.INT8, PLAIN),
+    "PlainE4m3": (Number.E4M3, PLAIN),
 }
-# The names of csrc/common/codes.cuh, and what they store: (type, whether tiled).
-CODES = {"Int4": ("kInt4", True), "Int8": ("kInt8", True), "PlainInt8": ("kInt8", False), "PlainE4m3": ("kE4m3", False)}
 
 
 class Instance(NamedTuple):
-    family: str  # a function of its header, which takes the sizes below as template arguments
+    family: str  # a key of families.FAMILIES
     codes: str
     channels: int  # per tile; 0 where every warp takes a strip of its own
     tokens: int  # per tile, at the most warps
@@ -27,35 +24,6 @@ class Instance(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.family}_{self.channels}x{self.tokens}" if self.channels else f"{self.family}_{self.tokens}"
-
-    @property
-    def streams(self) -> bool:
-        return self.family in ("stream", "fused")
-
-    @property
-    def x_bytes(self) -> int:
-        """Of one token and step."""
-        return 256 if self.streams or self.family == "wgmma16" else 128
-
-    @property
-    def has_outbox(self) -> bool:
-        """Whether a launch of eight warps that does not split K writes y through csrc/sm90/outbox.cuh."""
-        fits = {"unswapped": self.channels >= 96, "wgmma8": self.tokens > 128, "wgmma16": self.tokens == 192}
-        return fits.get(self.family, False)
-
-    @property
-    def outputs(self) -> dict[str, str]:
-        """C++ types, and their DType. Only scaled_mm writes float32."""
-        halves = {"bf16": "kBFloat16", "fp16": "kFloat16"}
-        return halves | {"float": "kFloat32"} if self.codes == "PlainE4m3" and not self.streams else halves
-
-    def registration(self, output: str) -> str:
-        """The C++ statement that compiles this instance for one output type, and registers it."""
-        stored, tiled = CODES[self.codes]
-        signature = f"{{DType::{stored}, {str(tiled).lower()}, DType::{self.outputs[output]}}}"
-        sizes = ", ".join(str(size) for size in (self.channels, self.tokens, max(self.warps)) if size)
-        entry = f"{'stream' if self.streams else 'hopper'}::{self.family}<{output}, {self.codes}, {sizes}>()"
-        return f'static const Registration {self.name}_{self.codes}_{output}("{self.name}", {signature}, {entry});'
 
 
 def _family(family: str, codes: str, *sizes: tuple[int, int, tuple[int, ...]]) -> list[Instance]:

@@ -9,36 +9,17 @@ from torch.nn.functional import pad
 from qlinear.activations import StaticRange
 from qlinear.kernels import tiling
 from qlinear.kernels.tiling import STEP, STRIP
+from qlinear.number_types import FLOAT_TYPES, STORED, Number
 from qlinear.scheme import Scheme
-from qlinear.weight import E4M3, QuantizedWeight
+from qlinear.weight import QuantizedWeight
 
 VERSION = 1
 ROW_ALIGNMENT = 16  # bytes, as TMA needs
-
-
-# These two mirror csrc/common/problem.h. They are plain ints, which the op takes as they are.
-class Type:
-    NONE, INT8, FLOAT16, BFLOAT16, FLOAT32, E4M3, INT4 = range(7)
-
-
-class Scope:
-    TOKEN, GROUP, TENSOR, STATIC = range(4)
-
-
-TYPE_NAMES = ("none", "int8", "float16", "bfloat16", "float32", "e4m3", "int4")
-SCOPE_NAMES = ("token", "group", "tensor", "static")
-_DTYPES = {
-    Type.INT8: torch.int8,
-    Type.FLOAT16: torch.float16,
-    Type.BFLOAT16: torch.bfloat16,
-    Type.FLOAT32: torch.float32,
-}
-_TYPES = {None: Type.NONE} | {dtype: kind for kind, dtype in _DTYPES.items()}
-_DTYPES[Type.INT4] = torch.int8  # zero points within -8..8, which the 8-bit tensor cores can take with the codes
+SCOPES = ("token", "group", "tensor", "static")  # numbered as in csrc/common/problem.h
 
 
 class Layout(NamedTuple):
-    """What it takes to read a packed weight's tensors, and to quantize its input."""
+    """What it takes to read a packed weight's tensors, and to quantize its input. Plain ints, as they are stored."""
 
     n: int
     k: int
@@ -47,7 +28,7 @@ class Layout(NamedTuple):
     block_rows: int
     group_size: int  # a power of two, in packed columns
     scale_type: int
-    zero_type: int
+    zero_type: int  # int4 stands for int8 within -8..8, which the 8-bit tensor cores can take with the codes
     input_type: int
     scope: int
     asymmetric: int  # whether activations have zero points
@@ -61,13 +42,21 @@ class Layout(NamedTuple):
         return cls(*map(int, text.split()))
 
     @property
-    def bits(self) -> int:
-        return 4 if self.weight_type == Type.INT4 else 8
+    def weights(self) -> Number:
+        return STORED[self.weight_type]
+
+    @property
+    def zeros(self) -> Number | None:
+        return STORED.get(self.zero_type)
+
+    @property
+    def inputs(self) -> Number | None:
+        return STORED.get(self.input_type)
 
     @property
     def group_bytes(self) -> int:
         """The scales and zeros of one strip and group, when tiled."""
-        return STRIP * sum(_DTYPES[kind].itemsize for kind in (self.scale_type, self.zero_type) if kind)
+        return STRIP * sum(STORED[kind].dtype.itemsize for kind in (self.scale_type, self.zero_type) if kind)
 
 
 class PackedWeight(NamedTuple):
@@ -82,6 +71,9 @@ class PackedWeight(NamedTuple):
     def width(self) -> int:
         """K, or more where act-order pads it."""
         return self.layout.k if self.columns is None else len(self.columns)
+
+    def static_range(self) -> StaticRange | None:
+        return None if self.input_range is None else StaticRange(*self.input_range.view(torch.float32).tolist())
 
     def header(self) -> list[int]:
         """The layout as numbers, so that saved tensors cannot be read as another kind's."""
@@ -99,7 +91,7 @@ BUFFERS = PackedWeight._fields[:-1]
 def describe_header(header: list[int]) -> str:
     if len(header) != len(Layout._fields) + 2 or header[0] != VERSION:
         return f"an unknown layout {header} (this qlinear reads version {VERSION}; a newer one may read it)"
-    names = dict(enumerate(TYPE_NAMES))
+    names = {0: "none", **STORED}
     fields = zip((*Layout._fields, "act_order_columns"), header[1:], strict=True)
     return " ".join(
         f"{field}={names.get(value, value) if field.endswith('_type') else value}" for field, value in fields
@@ -119,14 +111,14 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
     layout = Layout(
         n=n,
         k=k,
-        weight_type=TYPE_NAMES.index(scheme.weights),
+        weight_type=scheme.weights.stored,
         tiled=int(not scheme.is_blockwise),
         block_rows=weight.block_rows,
         group_size=group_size,
-        scale_type=_TYPES[weight.scales.dtype],
+        scale_type=FLOAT_TYPES[weight.scales.dtype].stored,
         zero_type=_zero_type(weight.zeros, scheme),
-        input_type=TYPE_NAMES.index(scheme.activations or "none"),
-        scope=Scope.STATIC if static else SCOPE_NAMES.index(scheme.activation_scope),
+        input_type=scheme.activations.stored if scheme.activations else 0,
+        scope=SCOPES.index("static" if static else scheme.activation_scope),
         asymmetric=int(static.zero != 0 if static else not scheme.symmetric_activations),
     )
     input_range = None if static is None else _as_bytes(torch.tensor(static, dtype=torch.float32, device=values.device))
@@ -136,16 +128,18 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
             aligned_rows(values).clone(), _as_bytes(weight.scales.float()), sums, None, input_range, layout
         )
     parts = [tiling.tile_groups(part, group_size) for part in (weight.scales, weight.zeros) if part is not None]
-    exponents = tiling.channel_exponents(weight.scales, weight.zeros, layout.bits)
+    exponents = tiling.channel_exponents(weight.scales, weight.zeros, layout.weights.bits)
     return PackedWeight(
-        tiling.tile_codes(values, layout.bits), torch.cat(parts, -1), exponents, columns, input_range, layout
+        tiling.tile_codes(values, layout.weights.bits), torch.cat(parts, -1), exponents, columns, input_range, layout
     )
 
 
 def _zero_type(zeros: Tensor | None, scheme: Scheme) -> int:
-    if zeros is not None and scheme.weights == "int4" and scheme.activations and are_narrow(zeros):
-        return Type.INT4
-    return _TYPES[None if zeros is None else zeros.dtype]
+    if zeros is None:
+        return 0
+    if scheme.activations and are_narrow(zeros):
+        return Number.INT4.stored
+    return FLOAT_TYPES.get(zeros.dtype, Number.INT8).stored
 
 
 def are_narrow(zeros: Tensor) -> bool:
@@ -157,10 +151,10 @@ def unpack(packed: PackedWeight) -> QuantizedWeight:
     n, k, group_size = layout.n, layout.k, layout.group_size
     scales, zeros = unpack_groups(packed)
     if not layout.tiled:
-        values = packed.codes.view(E4M3 if layout.weight_type == Type.E4M3 else torch.int8)[:, :k]
+        values = packed.codes.view(layout.weights.dtype)[:, :k]
         return QuantizedWeight(values, scales, None, None, group_size, layout.block_rows)
 
-    values, g_idx = tiling.untile_codes(packed.codes, layout.bits)[:n], None
+    values, g_idx = tiling.untile_codes(packed.codes, layout.weights.bits)[:n], None
     if packed.columns is None:
         values, groups = values[:, :k], -(-k // group_size)
     else:
@@ -173,11 +167,11 @@ def unpack(packed: PackedWeight) -> QuantizedWeight:
 
 def unpack_groups(packed: PackedWeight) -> tuple[Tensor, Tensor | None]:
     """The scales and the zeros, with their padding."""
-    layout, scale_dtype = packed.layout, _DTYPES[packed.layout.scale_type]
+    layout, scale_dtype = packed.layout, STORED[packed.layout.scale_type].dtype
     if not layout.tiled:
         return packed.groups.view(torch.float32).to(scale_dtype), None
     split = STRIP * scale_dtype.itemsize
-    zeros = tiling.untile_groups(packed.groups[..., split:], _DTYPES[layout.zero_type]) if layout.zero_type else None
+    zeros = tiling.untile_groups(packed.groups[..., split:], layout.zeros.dtype) if layout.zeros else None
     return tiling.untile_groups(packed.groups[..., :split], scale_dtype), zeros
 
 

@@ -13,17 +13,16 @@ from qlinear.kernels.catalog import Gpu
 from qlinear.kernels.layout import Layout, PackedWeight
 
 LIBRARY = Path(__file__).with_name("_library.abi3.so")
+OPERANDS = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, int[] blocks, ScalarType out_dtype"
 
 _definitions = torch.library.Library("qlinear", "DEF")
 _definitions.define(
     "linear(Tensor x, Tensor codes, Tensor groups, Tensor? channels, Tensor? columns, Tensor? input_range, "
     "Tensor? bias, str layout, str plan) -> Tensor"
 )
-_definitions.define(
-    "planned_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, int[] blocks, "
-    "ScalarType out_dtype, str plan) -> Tensor"
-)
+_definitions.define(f"planned_scaled_mm({OPERANDS}, str plan) -> Tensor")
 _definitions.define("describe_gpu(int device) -> int[]")
+_definitions.define("rehearse(str layout, int m, str plan, int[] gpu) -> int[]")
 
 linear = torch.ops.qlinear.linear.default
 planned_scaled_mm = torch.ops.qlinear.planned_scaled_mm.default
@@ -44,10 +43,8 @@ def call(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 
 def _linear_on_cpu(x: Tensor, *arguments: Any) -> Tensor:
-    codes, groups, channels, columns, input_range, bias, layout, _ = arguments
-    return reference.linear(
-        x, PackedWeight(codes, groups, channels, columns, input_range, Layout.from_text(layout)), bias
-    )
+    *buffers, bias, layout, _ = arguments
+    return reference.linear(x, PackedWeight._make([*buffers, Layout.from_text(layout)]), bias)
 
 
 def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:

@@ -3,8 +3,10 @@
 import bisect
 from collections.abc import Sequence
 
-from qlinear.kernels.catalog import Gpu, Kernel
-from qlinear.kernels.layout import Layout, Type
+from qlinear.kernels.catalog import Gpu
+from qlinear.kernels.families import Kernel
+from qlinear.kernels.layout import Layout
+from qlinear.number_types import Number
 
 Ranges = Sequence[tuple[int, Kernel]]  # (smallest M, kernel), in rising order of M
 
@@ -22,14 +24,14 @@ def look_up(ranges: Ranges, m: int) -> Kernel:
 
 def notice(gpu: Gpu, layout: Layout) -> str | None:
     """What a user should be told about running this layer on this GPU."""
-    if gpu.hopper and not layout.tiled and layout.input_type == Type.NONE:
+    if gpu.hopper and not layout.tiled and layout.inputs is None:
         return (
             "qlinear: FP8 weights with 16-bit activations have only the decode kernel, so long prompts are slow. "
             "Loading with scheme='fp8-channel' quantizes the activations too, and keeps the weights as they are."
         )
     if gpu.hopper:
         return None
-    if layout.input_type == Type.E4M3:
+    if layout.inputs is Number.E4M3:
         return (
             "qlinear: FP8 activations need a Hopper GPU and the sm_90a build. Here the layer runs weight-only, on "
             "16-bit activations, so its results differ slightly from the scheme's; a CPU computes the scheme itself."

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qlinear.kernels.layout import Layout, PackedWeight, unpack
 from qlinear.kernels.tiling import STRIP
-
-if TYPE_CHECKING:
-    from qlinear.layers.linear import QuantLinear
 
 CHUNK_ELEMENTS = 1 << 24  # of the weight, expanded at a time. Bounds the scratch, whatever the layer's size.
 
@@ -23,8 +20,8 @@ class FrozenWeight(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: "QuantLinear") -> Tensor:
-        packed = layer._packed()
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
+        packed = layer.packed
         ctx.layout = packed.layout
         ctx.save_for_backward(packed.codes, packed.groups, packed.columns)  # an offloaded layer is empty by then
         return differentiable_output(layer._multiply(x, bias))

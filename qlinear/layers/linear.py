@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 
 from qlinear.activations import checked_range
 from qlinear.kernels import ops, plan, reference
-from qlinear.kernels.catalog import Gpu, Kernel, Shape, shape_of, usable_kernels
+from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
+from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.layout import BUFFERS, PackedWeight, describe_header, pack, unpack
 from qlinear.layers.floats import float_weight
@@ -122,7 +123,11 @@ class QuantLinear(nn.Module):
 
     def dequantize(self) -> Tensor:
         """The float32 [N, K] weight: exactly (values - zeros) * scales, in the original column order."""
-        return unpack(self._packed()).dequantize()
+        return unpack(self.packed).dequantize()
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.codes, self.groups, self.channels, self.columns, self.input_range, self._layout)
 
     @property
     def weight(self) -> Tensor:
@@ -170,20 +175,10 @@ class QuantLinear(nn.Module):
         if (device.index != self._planned_gpu or x.dtype not in KERNEL_DTYPES) and not x.is_cpu and not x.is_meta:
             if not x.is_cuda or x.dtype not in KERNEL_DTYPES:
                 self._report_reference()
-                return reference.linear(x, self._packed(), bias)
+                return reference.linear(x, self.packed, bias)
             self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
-        return ops.call(
-            ops.linear,
-            x,
-            codes,
-            buffers["groups"],
-            buffers["channels"],
-            buffers["columns"],
-            buffers["input_range"],
-            bias,
-            self._layout_text,
-            self._plan,
-        )
+        others = buffers["groups"], buffers["channels"], buffers["columns"], buffers["input_range"]
+        return ops.call(ops.linear, x, codes, *others, bias, self._layout_text, self._plan)
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
     def _report_reference(self) -> None:
@@ -195,9 +190,6 @@ class QuantLinear(nn.Module):
                 stacklevel=1,
             )
 
-    def _packed(self) -> PackedWeight:
-        return PackedWeight(self.codes, self.groups, self.channels, self.columns, self.input_range, self._layout)
-
     def _checked_bias(self, bias: Tensor, device: torch.device) -> nn.Parameter:
         bias = real_tensor(bias, "bias")
         if not bias.is_floating_point():
@@ -208,7 +200,7 @@ class QuantLinear(nn.Module):
 
     def _target(self) -> tuple[Gpu, Shape]:
         gpu = ops.describe_gpu(self.codes.device.index)
-        return gpu, shape_of(self._layout, self._packed().width, gpu)
+        return gpu, shape_of(self._layout, self.packed.width, gpu)
 
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}
@@ -255,7 +247,7 @@ class QuantLinear(nn.Module):
         self._prepare()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        header, expected = state_dict.get(f"{prefix}header"), self._packed().header()
+        header, expected = state_dict.get(f"{prefix}header"), self.packed.header()
         if header is not None and (found := header.flatten().tolist()) != expected:
             errors = args[-1]
             errors.append(

@@ -36,7 +36,7 @@ def obstacle(layers: Sequence[Any]) -> str | None:
         return None
     if any(layer._forced_kernel for layer in layers):
         return "a kernel is forced"
-    packs = [layer._packed() for layer in layers]
+    packs = [layer.packed for layer in layers]
     if _differ([pack.layout._replace(n=0, block_rows=_merged_block_rows(pack)) for pack in packs]):
         return "their schemes differ"
     for name, meaning in (("columns", "column orders"), ("input_range", "static activation scales")):
@@ -54,7 +54,7 @@ def merge(layers: Sequence[Any]) -> nn.Module:
     if isinstance(layers[0], QuantLinear):
         merged = QuantLinear(_merged_weight(layers), layers[0].scheme, None, layers[0]._float_dtype)
     else:
-        merged = nn.Linear(layers[0].in_features, sum(layer.out_features for layer in layers), False, "meta")
+        merged = nn.Linear(layers[0].in_features, sum(one.out_features for one in layers), bias=False, device="meta")
         merged.weight = nn.Parameter(_share(layers, "weight"), requires_grad=False)
     if layers[0].bias is not None:
         merged.bias = nn.Parameter(_share(layers, "bias"), requires_grad=False)
@@ -62,12 +62,12 @@ def merge(layers: Sequence[Any]) -> nn.Module:
 
 
 def _merged_weight(layers: Sequence[QuantLinear]) -> PackedWeight:
-    first = layers[0]._packed()
+    first = layers[0].packed
     layout = first.layout._replace(n=sum(layer.out_features for layer in layers), block_rows=_merged_block_rows(first))
     if layout.tiled:
         codes, groups = _share(layers, "codes", dim=1), _share(layers, "groups", dim=1)
     else:  # whose few scales are copied, since one for a whole member becomes one for each of its channels
-        codes, groups = _share(layers, "codes"), torch.cat([_scales_by_block(layer._packed()) for layer in layers])
+        codes, groups = _share(layers, "codes"), torch.cat([_scales_by_block(layer.packed) for layer in layers])
     channels = None if first.channels is None else torch.cat([layer.get_buffer("channels") for layer in layers])
     return first._replace(codes=codes, groups=groups, channels=channels, layout=layout)
 
@@ -90,7 +90,7 @@ def _share(layers: Sequence[nn.Module], name: str, dim: int = 0) -> Tensor:
         if isinstance(part, nn.Parameter) and not part.is_inference():
             part.data = view  # an optimizer may hold this very object
         else:
-            setattr(layer, name, nn.Parameter(view, False) if isinstance(part, nn.Parameter) else view)
+            setattr(layer, name, nn.Parameter(view, requires_grad=False) if isinstance(part, nn.Parameter) else view)
     return whole
 
 

@@ -15,6 +15,8 @@ from qlinear.layers.gradients import differentiable_output
 from qlinear.layers.linear import QuantLinear
 from qlinear.scheme import Scheme
 
+Step = Callable[..., Tensor]
+
 
 class Ranks:
     """The processes that share a model. All hold the same loss, and so the same gradient of any whole tensor."""
@@ -108,12 +110,7 @@ class ShardedLinear(QuantLinear):
 
 
 def run_own_experts(
-    run: Callable[..., Tensor],
-    experts: int,
-    ranks: Ranks,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
+    run: Step, experts: int, ranks: Ranks, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """The forward of experts that are dealt out to the ranks, each one whole. `run` is their usual one."""
     own = top_k_index % ranks.size == ranks.rank
@@ -131,9 +128,6 @@ def is_sharded(model: nn.Module) -> bool:
         isinstance(module, ShardedLinear) or getattr(vars(module).get("forward"), "func", None) is run_own_experts
         for module in model.modules()
     )
-
-
-Step = Callable[[Tensor], Tensor]
 
 
 def _exchange(x: Tensor, forward: Step, backward: Step) -> Tensor:

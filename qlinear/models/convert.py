@@ -1,6 +1,5 @@
 """Replaces a model's linear layers in place, and reports what was and was not converted."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from qlinear.models.anatomy import joined
 from qlinear.models.experts import expert_linears, is_stacked_experts, own_copy, unstack
 from qlinear.models.rules import load_rules
 from qlinear.models.targets import Selection, Target, select_layers
-from qlinear.notices import some_of
+from qlinear.notices import Notices, some_of
 from qlinear.scheme import Scheme
 from qlinear.weight import extremes, real_tensor
 
@@ -35,9 +34,9 @@ class Report:
             f"Size: {self.bytes_before / 2**20:.1f} MiB -> {self.bytes_after / 2**20:.1f} MiB; "
             f"{self.float_share:.0%} of the weights stay float",
         ]
-        by_reason = defaultdict(list)
+        by_reason = Notices()
         for name, reason in self.skipped.items():
-            by_reason[reason].append(name)
+            by_reason.add(reason, name)
         lines += [f"Skipped {len(names)} ({reason})" + some_of(names) for reason, names in by_reason.items()]
         return "\n".join(lines)
 

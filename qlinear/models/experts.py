@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qlinear import private_names
 from qlinear.layers.dispatch import refresh_forward
 
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # [experts, rows, columns]; each may have a "_bias" beside it
@@ -15,7 +16,7 @@ STACKS = ("gate_up_proj", "up_proj", "down_proj")  # [experts, rows, columns]; e
 def is_stacked_experts(module: Any) -> bool:
     """Whether the module follows transformers' experts interface, which tells us what its forward computes."""
     weight = module._parameters.get("down_proj")
-    return hasattr(module, "_apply_gate") and hasattr(module, "has_gate") and weight is not None and weight.ndim == 3
+    return getattr(weight, "ndim", 0) == 3 and hasattr(module, "has_gate") and bool(private_names.expert_gate(module))
 
 
 def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -60,10 +61,8 @@ def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 
 def own_copy(linear: Any) -> nn.Linear:
     """An expert that stays float, without its hold on the whole stack."""
-    tensors = {
-        role: one.detach().clone(memory_format=torch.contiguous_format) for role, one in linear.named_parameters()
-    }
-    return linear_from(**tensors)
+    tensors = linear.named_parameters()
+    return linear_from(**{role: one.detach().clone(memory_format=torch.contiguous_format) for role, one in tensors})
 
 
 def unstack(module: Any, layers: Mapping[str, nn.Module]) -> None:
@@ -77,11 +76,11 @@ def unstack(module: Any, layers: Mapping[str, nn.Module]) -> None:
         module.get_submodule(index).add_module(projection, layer.train(module.training))
     module.__class__ = _unstacked_class(module.__class__)
     refresh_forward(module)
-    module._is_hf_initialized = True  # or transformers would look for the parameters
+    private_names.mark_initialized(module)  # or transformers would look for the parameters
 
 
 def is_unstacked_experts(module: nn.Module) -> bool:
-    return hasattr(module, "_apply_gate") and "0" in module._modules
+    return "0" in module._modules and bool(private_names.expert_gate(module))
 
 
 @functools.cache
@@ -111,9 +110,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         elif len(x):
             expert = module._modules[str(index)]
             outputs.append(expert.down_proj(_activate(module, expert, x)))
-    y = torch.cat(outputs)
-    if getattr(module, "has_post_expert_norm", False):
-        y = module._apply_post_expert_norm(y, choices.clamp(max=experts - 1))
+    y = private_names.post_expert_norm(module, torch.cat(outputs), choices.clamp(max=experts - 1))
     y = y[order.argsort()].view(tokens, top_k, -1)
     return (y * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
@@ -122,4 +119,5 @@ def _activate(module: Any, expert: Any, x: Tensor) -> Any:
     if not module.has_gate:
         return module.act_fn(expert.up_proj(x))
     halves = [expert.gate_proj(x), expert.up_proj(x)]
-    return module._apply_gate(torch.cat(halves, -1) if module.is_concatenated else torch.stack(halves, -1).flatten(-2))
+    joined = torch.cat(halves, -1) if module.is_concatenated else torch.stack(halves, -1).flatten(-2)
+    return private_names.expert_gate(module)(joined)

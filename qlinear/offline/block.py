@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qlinear.activations import range_covering
-from qlinear.kernels.layout import PackedWeight, pack
-from qlinear.kernels.reference import quantized_input
+from qlinear.activations import activations_of
 from qlinear.layers.floats import float_weight, is_conv1d
 from qlinear.models.experts import is_unstacked_experts
+from qlinear.plain import PlainLayer
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
@@ -25,7 +24,7 @@ class Target(NamedTuple):
 
 
 class Result(NamedTuple):
-    packed: PackedWeight
+    layer: PlainLayer
     weight_error: float
     output_error: float | None = None  # None without calibration tokens
 
@@ -45,7 +44,7 @@ class _EnoughError(Exception):
 
 def round_layer(weight: Tensor, target: Target) -> Result:
     quantized = quantize_weight(weight, target.scheme, like=target.dtype)
-    return Result(pack(quantized, target.scheme), _weight_error(weight, quantized.dequantize()))
+    return Result(PlainLayer.from_scheme(quantized, target.scheme), _weight_error(weight, quantized.dequantize()))
 
 
 def calibrate_block(
@@ -71,12 +70,13 @@ def _calibrate_layer(layer: Any, target: Target, solver: Solver, extent: Tensor)
     """Leaves `layer` computing what the quantized one will."""
     weight, scheme = float_weight(layer), target.scheme
     quantized = solver.quantize(weight, scheme, target.dtype)
-    static = range_covering(float(extent[0]), float(extent[1]), scheme) if target.static else None
-    packed, effective = pack(quantized, scheme, static), quantized.dequantize()
-    result = Result(packed, _weight_error(weight, effective), solver.output_error(weight, effective))
+    dynamic, effective = activations_of(scheme), quantized.dequantize()
+    static = dynamic.covering(*extent.tolist()) if dynamic and target.static else None
+    plain = PlainLayer.from_scheme(quantized, scheme, static)
+    result = Result(plain, _weight_error(weight, effective), solver.output_error(weight, effective))
     layer.weight.data = effective.T if is_conv1d(layer) else effective
-    if scheme.activations is not None:
-        layer.register_forward_pre_hook(lambda _, inputs: quantized_input(inputs[0], packed))
+    if activations := plain.activations:
+        layer.register_forward_pre_hook(lambda _, inputs: activations.apply(inputs[0]))
     return result
 
 

@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
+from qlinear import private_names
 from qlinear.models.anatomy import block_lists
 from qlinear.offline.block import Batch, Result, Target, calibrate_block
 from qlinear.offline.source import FloatSource
@@ -34,8 +35,8 @@ def calibrated_layers(
 ) -> Iterator[tuple[str, Result]]:
     """The targets that lie in the decoder's blocks. Everything is computed in float32."""
     with init_empty_weights(include_buffers=False):  # tables such as the rotary one exist only as computed
-        model = type(blueprint)._from_config(copy.deepcopy(blueprint.config), dtype=torch.float32).eval()
-    source.unstack(model)
+        model = private_names.model_from_config(type(blueprint), copy.deepcopy(blueprint.config), dtype=torch.float32)
+    source.unstack(model.eval())
     prefix = decoder_blocks(model)
     blocks = model.get_submodule(prefix)
     parts = windows.to(device).split(max(1, BATCH_TOKENS // windows.shape[1]))
@@ -92,9 +93,8 @@ def _capture(
         for block in blocks:
             block.forward = record
             stack.callback(delattr, block, "forward")
-        with suppress(
-            ValueError, TypeError, AttributeError
-        ):  # as unpacking a tensor raises; the next try shows the rest
+        # Unpacking a tensor raises one of these. The next try shows any other cause.
+        with suppress(ValueError, TypeError, AttributeError):
             wants_tuple = True
             wants_tuple = passes_through(parts[0][:1, :2])
         wants_tuple = wants_tuple and len(seen) == len(blocks)

@@ -29,23 +29,18 @@ def convert(
     if scheme is not None:
         match.require_weights_of(scheme)
 
+    def tensors(writer: Writer | None, notices: Notices) -> Iterator[tuple[str, Tensor]]:
+        for layer in tqdm(match.layers.values(), desc="Converting layers", disable=None):
+            yield from stored_tensors(writer, layer.stored.prefix, layer.load(device, notices, scheme)).items()
+            if (bias := layer.load_bias(torch.device("cpu"))) is not None:
+                yield f"{layer.stored.prefix}.bias", bias
+        for name, layer in match.expanded.items():
+            yield f"{layer.stored.prefix}.weight", match.expand(source.model, name)
+
     def write(writer: Writer | None) -> Written:
-        notices = Notices(match.notices)
-        tensors = _tensors(source, writer, scheme, device, notices)
-        written = rewrite(source, target, overwrite, writer, match.layers, match.found, tensors, (), notices)
+        stream = tensors(writer, notices := Notices(match.notices))
+        written = rewrite(source, target, overwrite, writer, match.layers, match.found, stream, (), notices)
         notices.warn()
         return written
 
     return write_in(save_format, write)
-
-
-def _tensors(
-    source: Survey, writer: Writer | None, scheme: Scheme | None, device: torch.device, notices: Notices
-) -> Iterator[tuple[str, Tensor]]:
-    match = source.match
-    for layer in tqdm(match.layers.values(), desc="Converting layers", disable=None):
-        yield from stored_tensors(writer, layer.stored.prefix, layer.load(device, notices, scheme)).items()
-        if (bias := layer.load_bias(torch.device("cpu"))) is not None:
-            yield f"{layer.stored.prefix}.bias", bias
-    for name, layer in match.expanded.items():
-        yield f"{layer.stored.prefix}.weight", match.expand(source.model, name)

@@ -9,23 +9,19 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from qlinear.checkpoints.folders import check_target
-from qlinear.checkpoints.packed import PackedLayer
 from qlinear.checkpoints.read import refuse_adapter
-from qlinear.checkpoints.registry import stored_tensors
 from qlinear.corpus.windows import Calibration, calibration_windows
-from qlinear.formats.base import Writer
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.hf.companions import has_tokenizer
-from qlinear.hf.describe import float_layers
-from qlinear.hf.names import stored_names
+from qlinear.hf.names import SaveNames
 from qlinear.hf.survey import Survey, survey
 from qlinear.hf.tokenizer import load_tokenizer
-from qlinear.layers.floats import is_conv1d
 from qlinear.models.rules import Patterns, load_rules
 from qlinear.offline.block import Result, round_layer
 from qlinear.offline.calibrate import calibrated_layers
-from qlinear.offline.plan import make_plan, serving_obstacles
+from qlinear.offline.plan import make_plan
 from qlinear.offline.rewrite import rewrite
+from qlinear.offline.serving import vllm_obstacles
 from qlinear.offline.source import FloatSource
 from qlinear.offline.summary import Summary
 
@@ -78,14 +74,22 @@ def quantize_checkpoint(
         return plan
 
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    whole = {name: place.stored for name, place in source.places.items() if place.part is None}
-    writer, names = CompressedTensorsWriter(), stored_names(found.model, float_layers(found.model, ()), whole)
+    writer, names = CompressedTensorsWriter(), SaveNames(found.model, source.whole)
     replaced, float_experts = _replaced(source, plan)
-    tensors = _tensors(source, plan, names, writer, _results(found, source, plan, windows, device), float_experts)
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        results = _results(found, source, plan, windows, device)
+        for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
+            plan.layers[name].weight_error, plan.layers[name].output_error = result.weight_error, result.output_error
+            yield from writer.write(names.stored(name), result.layer).items()
+        for name in float_experts:
+            module, _, role = name.rpartition(".")
+            yield f"{names.stored(module)}.{role}", source.read(name)
+
     plan.bytes_after, plan.left = rewrite(
-        found, target, overwrite, writer, plan.layers, whole, tensors, replaced, plan.notices
+        found, target, overwrite, writer, plan.layers, source.whole, tensors(), replaced, plan.notices
     )
-    plan.vllm = serving_obstacles(found, plan)  # an expert may have been left without its static scale
+    plan.vllm = vllm_obstacles(found, plan.layers)  # an expert may have been left without its static scale
     plan.written, plan.has_tokenizer = str(target), has_tokenizer(target)
     plan.notices.warn()
     return plan
@@ -111,7 +115,7 @@ def _results(
 
     def weight_of(name: str) -> Tensor:
         weight = source.read(f"{name}.weight").to(device)
-        return weight.T if is_conv1d(found.model.get_submodule(name)) else weight
+        return weight.T if plan.layers[name].is_conv1d else weight
 
     if windows is not None:
         for name, result in calibrated_layers(found.model, source, dict(waiting), windows, device):
@@ -130,23 +134,5 @@ def _replaced(source: FloatSource, plan: Summary) -> tuple[set[str], list[str]]:
     slices = [
         name for name, place in source.places.items() if place.part is not None and name.rsplit(".", 3)[0] in split
     ]
-    return {source.places[name].stored for name in (*weights, *slices)}, [
-        name for name in slices if name not in weights
-    ]
-
-
-def _tensors(
-    source: FloatSource,
-    plan: Summary,
-    names: dict[str, str],
-    writer: Writer,
-    results: Iterator[tuple[str, Result]],
-    float_experts: list[str],
-) -> Iterator[tuple[str, Tensor]]:
-    for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
-        layer = plan.layers[name]
-        layer.weight_error, layer.output_error = result.weight_error, result.output_error
-        yield from stored_tensors(writer, names[name], PackedLayer(result.packed, layer.target.scheme)).items()
-    for name in float_experts:
-        module, _, role = name.rpartition(".")
-        yield f"{names[module]}.{role}", source.read(name)
+    stored = {source.places[name].stored for name in (*weights, *slices)}
+    return stored, [name for name in slices if name not in weights]

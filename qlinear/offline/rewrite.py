@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +48,6 @@ def rewrite(
     spare = _unused_layers(match, checkpoint.reader)
     claimed = {name for layer in spare for name in layer.stored.claimed}
     unused = {name: match.files.entries[name].shape for name in match.unused if name not in claimed}
-    names: list[str] = []
 
     def everything() -> Iterator[tuple[str, Tensor]]:
         yield from tensors
@@ -67,8 +66,8 @@ def rewrite(
     with staged(target, outdated) as folder:
         left = copy_companions(checkpoint, folder)  # first, so that a failure here costs no work
         _keep_model_card(target, folder, left)
-        size = write_shards(folder, _noting(everything(), names.append))
-        settings = quantization_settings(model, writer, layers, names, kv_cache, in_files, unused)
+        sizes = write_shards(folder, everything())
+        settings = quantization_settings(model, writer, layers, sizes, kv_cache, in_files, unused)
         config = copy.deepcopy(checkpoint.config.values)
         # The text class of a multimodal model reads only its own part.
         for part in filter(None, (config, config.get("text_config"))):
@@ -76,13 +75,7 @@ def rewrite(
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         drop_local_paths(folder / CONFIG)
     notices |= writer.notices if writer else {}
-    return Written(size, left)
-
-
-def _noting(tensors: Iterable[tuple[str, Tensor]], note: Callable[[str], None]) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in tensors:
-        note(name)
-        yield name, tensor
+    return Written(sum(sizes.values()), left)
 
 
 def _keep_model_card(target: Path, folder: Path, left: list[str]) -> None:

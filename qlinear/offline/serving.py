@@ -3,28 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
+from qlinear.hf.describe import float_layers
+from qlinear.hf.survey import Survey
 from qlinear.notices import Notices
-from qlinear.scheme import ALL, Scheme
+from qlinear.number_types import Number
+from qlinear.offline.summary import LayerSummary
+from qlinear.scheme import ALL
 
 FUSED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "gate_up", "up_proj": "gate_up"}
 EXPERTS = re.compile(r".*\bexperts(?=\.\d+\.)")
 
 
-class ServedLayer(NamedTuple):
-    scheme: Scheme
-    static: bool  # activation scales
-    n: int
-    k: int
-    is_conv1d: bool
-
-
-def vllm_obstacles(layers: Mapping[str, ServedLayer], float_layers: list[str]) -> Notices:
+def vllm_obstacles(survey: Survey, layers: Mapping[str, LayerSummary]) -> Notices:
     found = Notices()
     fused: dict[tuple[str, str], list[str]] = defaultdict(list)
     stacks: dict[str, list[str]] = defaultdict(list)
-    for name in (*layers, *float_layers):
+    for name in (*layers, *float_layers(survey.model, layers)):
         parent, _, leaf = name.rpartition(".")
         if leaf in FUSED:
             fused[parent, FUSED[leaf]].append(name)
@@ -32,7 +27,7 @@ def vllm_obstacles(layers: Mapping[str, ServedLayer], float_layers: list[str]) -
             stacks[stack[0]].append(name)
 
     def differ(names: list[str]) -> bool:
-        return len({(layers[name].scheme, layers[name].static) if name in layers else None for name in names}) > 1
+        return len({layers[name].target[:2] if name in layers else None for name in names}) > 1
 
     for name, layer in layers.items():
         for obstacle in _obstacles(layer):
@@ -40,27 +35,34 @@ def vllm_obstacles(layers: Mapping[str, ServedLayer], float_layers: list[str]) -
     for parts in fused.values():
         if differ(parts):
             found.add("it fuses q/k/v and gate/up, so the parts need one scheme", parts[0])
-        elif len(parts) > 1 and parts[0] in layers and layers[parts[0]].scheme.block_rows == ALL:
+        elif len(parts) > 1 and parts[0] in layers and layers[parts[0]].target.scheme.block_rows == ALL:
             found.add("it rounds weights with one scale again where it fuses them", parts[0])
     for name, parts in stacks.items():
         if differ(parts):
             found.add("it stacks a block's experts, so all need one scheme and group size, static or not alike", name)
+    quantized = {name.rsplit(".", 2)[0] for name in layers}
+    for floats in sorted({name.rpartition(".")[0] for name, _ in survey.match.slices} - quantized):
+        found.add(
+            "float experts are stored stacked, which it reads for Qwen's and GLM's models but not for Mixtral or "
+            "DeepSeek. For those, give them w8a16 instead of skipping them",
+            floats,
+        )
     return found
 
 
-def _obstacles(layer: ServedLayer) -> Iterator[str]:
-    scheme, static, n, k, is_conv1d = layer
+def _obstacles(layer: LayerSummary) -> Iterator[str]:
+    (scheme, static, _), n, k = layer.target, layer.n, layer.k
     if scheme.activation_scope == "group" and k % 128:
         yield "its activation groups need K to be a multiple of 128"
-    if scheme.is_blockwise and scheme.group_size != ALL and (scheme.weights, scheme.block_rows) != ("e4m3", 128):
+    if scheme.is_blockwise and scheme.group_size != ALL and (scheme.weights, scheme.block_rows) != (Number.E4M3, 128):
         yield "its W8A8 needs weight scales per channel, per tensor, or in FP8 blocks of 128 x 128"
-    if static and (scheme.weights == "int4" or scheme.group_size != ALL):
+    if static and (scheme.weights.bits < 8 or scheme.group_size != ALL):
         yield "it takes static activation scales only with 8-bit weights that are scaled per channel or per tensor"
-    if scheme.is_blockwise and is_conv1d:
+    if scheme.is_blockwise and layer.is_conv1d:
         yield "it transposes GPT-2's FP8 and W8A8 weights as if they were float ones"
-    if scheme.name == "w4a8-int8" and not scheme.symmetric:
+    if (scheme.weights, scheme.activations) == (Number.INT4, Number.INT8) and not scheme.symmetric:
         yield "its W4A8 INT8 takes no zero points"
-    if scheme.name == "w4a8-fp8":
+    if (scheme.weights, scheme.activations) == (Number.INT4, Number.E4M3):
         if scheme.group_size != 128 or not scheme.symmetric or n % 128 or k % 128:
             yield "its W4A8 FP8 needs groups of 128, no zero points, and N and K that are multiples of 128"
         else:

@@ -33,6 +33,7 @@ class FloatSource:
                 self.stacks.append(name)
         self.unstack(model)
         self.places |= _direct_places(model, survey) if one_by_one else {}
+        self.whole = {name: place.stored for name, place in self.places.items() if place.part is None}
 
     def unstack(self, model: Any) -> None:
         for module in map(model.get_submodule, self.stacks):

@@ -13,6 +13,7 @@ class LayerSummary:
     target: Target
     n: int
     k: int
+    is_conv1d: bool
     weight_error: float | None = None  # relative L2 distances
     output_error: float | None = None  # on the calibration tokens
 
@@ -43,7 +44,7 @@ class Summary:
             rows.append([name, f"{layer.n} x {layer.k}", layer.scheme, *errors][: len(rows[0])])
         if not any(layer.output_error is not None for layer in self.layers.values()):
             rows = [row[:4] for row in rows]
-        return "\n".join(table(rows))
+        return table(rows)
 
     def __str__(self) -> str:
         """With the warnings last, where a terminal shows them."""

@@ -5,25 +5,25 @@ only while PEFT is asking, since other code takes an nn.Linear for a float layer
 """
 
 import functools
-import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
+from qlinear import private_names
+from qlinear.hf.adapters import STORED_ADAPTER
 from qlinear.layers.linear import QuantLinear
 from qlinear.layers.sharded import is_sharded
 from qlinear.models.experts import STACKS, is_unstacked_experts
 from qlinear.notices import some_of
 
-STORED_ADAPTER = "checkpoint"  # the name of one that came in the model's folder
-
 
 def teach(tuner: Any) -> None:
     """Wraps the method of PEFT's BaseTuner that every way of adding or loading an adapter goes through."""
-    inject = tuner.inject_adapter
+    if (inject := getattr(tuner, "inject_adapter", None)) is None:
+        return  # PEFT will say that it does not support our layers
 
     @functools.wraps(inject)
     def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -54,31 +54,6 @@ def teach(tuner: Any) -> None:
         return result
 
     tuner.inject_adapter = inject_adapter
-
-
-def load_whole_adapter(load: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
-    """PEFT and transformers only log the tensors that fit no layer, and the adapter then does nothing there."""
-    result = load(model, *arguments, **keywords)
-    if homeless := sorted(getattr(result, "unexpected_keys", ())):
-        if hasattr(model, "unload") and len(model.peft_config) == 1:  # a PeftModel has rebuilt the model within it
-            model.unload()
-        else:
-            call = inspect.signature(load).bind(model, *arguments, **keywords)
-            model.delete_adapter(call.arguments.get("adapter_name") or "default")
-            unwrap_if_unadapted(model)
-        raise ValueError(
-            f"the adapter was not loaded, since the model has no layer for some of its tensors{some_of(homeless)}. "
-            "If it was trained on another class, load that one, as with qlinear.from_pretrained(..., "
-            "model_class=AutoModelForCausalLM). If on layers that are quantized here, keep those float with skip=[...]"
-        )
-    return result
-
-
-def unwrap_if_unadapted(model: Any) -> None:
-    """Deleting the last adapter leaves PEFT's layers around the model's own."""
-    for name, module in list(model.named_modules()) if not getattr(model, "peft_config", None) else ():
-        if hasattr(module, "get_base_layer") and not name.endswith(".base_layer"):
-            model.set_submodule(name, module.get_base_layer())
 
 
 def _layers(model: nn.Module) -> dict[str, QuantLinear]:
@@ -126,7 +101,7 @@ def _report_experts(tuner: Any, config: Any, stacks: dict[str, nn.Module]) -> No
     first_experts = (
         f"{stack}.0.{name}" for stack, module in stacks.items() for name in _layers(module.get_submodule("0"))
     )
-    if unmet or any(tuner._check_target_module_exists(config, name) for name in first_experts):
+    if unmet or any(private_names.peft_targets(tuner, config, name) for name in first_experts):
         warnings.warn(
             f"qlinear: quantized experts take no adapter, and are left as they are{some_of(list(stacks))}. "
             "To adapt them, keep them float with skip=['experts']",

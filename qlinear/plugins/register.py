@@ -1,70 +1,46 @@
 """Registers qlinear with transformers, lm-eval and PEFT once a program imports them, which would take seconds here."""
 
-import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
-OLDEST_TRANSFORMERS = (5, 17)
-
-
-def register() -> None:
-    _after_import("transformers.quantizers", _register_quantizer)
-    _after_import("transformers.modeling_utils", _override_model_methods)
-    _after_import("peft.peft_model", _override_adapter_loading)
-    _after_import("lm_eval.models", _register_model_type)
-    _after_import("peft.tuners.tuners_utils", _register_layer_type)
+from qlinear.hf import transformers_is_recent
+from qlinear.hf.adapters import load_whole_adapter
+from qlinear.plugins import peft
+from qlinear.plugins import transformers as overrides
 
 
-def require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None or not transformers_is_recent():
-        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
-        raise ImportError(f"this needs transformers {oldest} or later. Install it, or qlinear's [transformers] extra")
-
-
-def transformers_is_recent() -> bool:
-    version = importlib.import_module("transformers").__version__
-    return tuple(int(part) for part in version.split(".")[:2]) >= OLDEST_TRANSFORMERS
-
-
-def _register_quantizer() -> None:
+def _register_quantizer(_: Any) -> None:
     if transformers_is_recent():  # an older one must keep working beside us; using the integration says what is wrong
         importlib.import_module("qlinear.hf.quantizer")
 
 
-def _override_model_methods() -> None:
-    model_class = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    importlib.import_module("qlinear.plugins.transformers").teach(model_class)
-
-
-def _override_adapter_loading() -> None:
-    overrides = importlib.import_module("qlinear.plugins.transformers")
-    overrides.override(sys.modules["peft.peft_model"].PeftModel, "load_adapter", overrides.load_whole_adapter)
-
-
-def _register_model_type() -> None:
+def _register_model_type(_: Any) -> None:
     registry = getattr(importlib.import_module("lm_eval.api.registry"), "model_registry", None)
     if registry is not None and "qlinear" not in registry:  # older releases have none
         registry.register("qlinear", target="qlinear.plugins.lm_eval:QlinearLM")
 
 
-def _register_layer_type() -> None:
-    tuner = getattr(sys.modules["peft.tuners.tuners_utils"], "BaseTuner", None)
-    if hasattr(tuner, "inject_adapter"):  # or else PEFT will say that it does not support our layers
-        importlib.import_module("qlinear.plugins.peft").teach(tuner)
-
-
-def _after_import(name: str, action: Callable[[], None]) -> None:
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+def register() -> None:
+    actions: dict[str, Callable[[Any], None]] = {
+        "transformers.quantizers": _register_quantizer,
+        "transformers.modeling_utils": lambda module: overrides.teach(module.PreTrainedModel),
+        "peft.peft_model": lambda module: overrides.override(module.PeftModel, "load_adapter", load_whole_adapter),
+        "peft.tuners.tuners_utils": lambda module: peft.teach(getattr(module, "BaseTuner", None)),
+        "lm_eval.models": _register_model_type,
+    }
+    for name, action in actions.items():
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, _Watcher(name, action))
 
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
         self._name, self._action, self._searching = name, action, False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -80,7 +56,9 @@ class _Watcher:
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                self._action()
+                # A new list, since another thread's import may be walking this one.
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                self._action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec

@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from qlinear.hf import require_transformers
+from qlinear.hf.adapters import load_whole_adapter
 from qlinear.layers.linear import QuantLinear, has_quantized_layers
-from qlinear.plugins.peft import load_whole_adapter
-from qlinear.plugins.register import require_transformers
 
 
 def override(owner: Any, name: str, ours: Callable[..., Any]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
-from qlinear.weight import E4M3, QuantizedWeight
+from qlinear.weight import QuantizedWeight
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 SPARSE_DAMPING = 0.1  # the same, per column and token: with few tokens, the Hessian deserves less trust
@@ -77,15 +77,13 @@ def _inverse_factor(hessian: Tensor, damping: float) -> Tensor:
 
 def _round_in_turn(columns: Tensor, scales: Tensor, zeros: Tensor | None, factor: Tensor, scheme: Scheme) -> Tensor:
     """All are [K, N], in the order of rounding. Returns float codes, in the place of `columns`."""
-    low, high = scheme.code_range
     factor = factor / factor.diagonal()[:, None]
     for start in range(0, len(columns), BLOCK):
         stop = min(start + BLOCK, len(columns))
         errors = torch.empty_like(columns[start:stop])
         for index in range(start, stop):
             column, zero = columns[index], 0 if zeros is None else zeros[index]
-            steps = (column / scales[index] + zero).clamp_(low, high)
-            codes = steps.to(E4M3).float() if scheme.weights == "e4m3" else steps.round_()
+            codes = scheme.weights.nearest(column / scales[index] + zero)
             error = torch.addcmul(column, codes - zero, scales[index], value=-1, out=errors[index - start])
             columns[index + 1 : stop].addr_(factor[index, index + 1 : stop], error, alpha=-1)
             column.copy_(codes)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qlinear.number_types import Number
 from qlinear.scheme import ALL, Scheme
-from qlinear.weight import E4M3, QuantizedWeight
+from qlinear.weight import QuantizedWeight
 
 CHUNK_ELEMENTS = 1 << 24  # bounds the float32 scratch, whatever the layer's size
 PEAK_OFFSETS = (1.0, 0.5, 0.0, -0.5, -1.0)  # where the largest weight lands, in steps from the lowest code
@@ -38,7 +39,7 @@ def quantize_weight(
 
 def _quantize_blocks(weight: Tensor, scheme: Scheme, group_size: int) -> QuantizedWeight:
     """With 8 bits on both sides, a search gains next to nothing: each block's largest weight gets the largest code."""
-    (n, k), high = weight.shape, scheme.code_range[1]
+    (n, k), high = weight.shape, scheme.weights.high
     block_rows, width = n if scheme.block_rows == ALL else scheme.block_rows, min(group_size, k)
     chunk_rows = max(1, CHUNK_ELEMENTS // k)
     peaks = torch.cat(
@@ -49,7 +50,7 @@ def _quantize_blocks(weight: Tensor, scheme: Scheme, group_size: int) -> Quantiz
 
     def codes(rows: Tensor, row_scales: Tensor) -> Tensor:
         scaled = (rows.float() / row_scales.repeat_interleave(width, dim=1)[:, :k]).clamp_(-high, high)
-        return scaled.to(E4M3) if scheme.weights == "e4m3" else scaled.round_().to(torch.int8)
+        return scheme.weights.nearest(scaled).to(scheme.weights.dtype)
 
     per_row = scales.repeat_interleave(block_rows, dim=0)[:n]
     values = torch.cat(list(map(codes, weight.split(chunk_rows), per_row.split(chunk_rows))))
@@ -60,7 +61,7 @@ def _quantize_groups(
     groups: Tensor, scheme: Scheme, scale_dtype: torch.dtype, emphasis: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`groups` is float32 [rows, groups, columns]. Returns codes, scales and zeros."""
-    low, high = scheme.code_range
+    low, high = scheme.weights.low, scheme.weights.high
     least, most = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
     # Errors are compared relative to the group's size, since their squares could leave float32's range.
     size = torch.maximum(most, -least).clamp(min=torch.finfo(torch.float32).tiny)
@@ -81,8 +82,8 @@ def _quantize_groups(
 
 
 def _candidate_scales(least: Tensor, most: Tensor, scheme: Scheme) -> Iterator[Tensor]:
-    low, high = scheme.code_range
-    if scheme.symmetric and scheme.activations == "int8":  # vLLM's kernel for these takes only positive scales
+    low, high = scheme.weights.low, scheme.weights.high
+    if scheme.symmetric and scheme.activations is Number.INT8:  # vLLM's kernel for these takes only positive scales
         return (torch.maximum(least.abs() / -(low + offset), most / (high - offset + 0.5)) for offset in PEAK_OFFSETS)
     if scheme.symmetric:
         # The scale takes the sign that puts the largest weight on the negative side, which has one code more.

@@ -225,9 +225,17 @@ def test_it_keeps_one_copy_of_the_weights_and_none_once_moved():
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["w4a16", "fp8-block"])
 def test_the_stock_static_cache_compiles_without_a_break(scheme):
+    with torch.random.fork_rng():  # so that both get the same weights
+        floats, _ = pair("cuda", scheme=None)
     plain, _ = pair("cuda", scheme=scheme)
     options = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)}
     output = generate(plain, **options)
-    assert hasattr(plain, "_compiled_call") and torch.stack(output.logits).isfinite().all()
+    assert hasattr(plain, "_compiled_call")
     if scheme == "w4a16":
-        assert_follows(plain, output)
+        return assert_follows(plain, output)
+    # A last bit before a layer can flip an FP8 code. So the compiled model must be as near to the float one as eager.
+    found = torch.stack(output.logits, dim=1)
+    with torch.no_grad():
+        exact, eager = (one(output.sequences[:, :-1]).logits[:, -found.shape[1] :].float() for one in (floats, plain))
+    assert distance(found, eager) < distance(eager, exact) < 0.3
+    assert distance(found, exact) < 1.25 * distance(eager, exact)

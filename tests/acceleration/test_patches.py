@@ -17,7 +17,8 @@ from transformers.models.llama import modeling_llama as llama
 import qlinear
 from acceleration.twins import assert_follows, cache_of, generate, pair
 from qlinear.acceleration import model as acceleration
-from qlinear.acceleration.eligibility import model_obstacle
+from qlinear.acceleration.eligibility import modules_obstacle
+from qlinear.acceleration.patches import Patches
 from tiny_checkpoints import TOKENS, distance, float_model, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")
@@ -132,7 +133,7 @@ def test_a_patch_takes_the_plain_path_with_one_notice(name, is_later, monkeypatc
 def test_stock_code_is_no_obstacle(kind, implementation):
     model = float_model(kind)
     model.config._attn_implementation = implementation
-    assert model_obstacle(model) is None
+    assert modules_obstacle(model) is None and Patches(model).obstacle is None
 
 
 def test_the_fast_path_returns_once_a_patch_is_gone(device, monkeypatch, steps):

@@ -25,7 +25,7 @@ from qlinear.notices import Notices
 
 def write(layer, save_format):
     def with_writer(writer):
-        tensors = stored_tensors(writer, "layer", PackedLayer(layer._packed(), layer.scheme))
+        tensors = stored_tensors(writer, "layer", PackedLayer(layer.packed, layer.scheme))
         return tensors, json.loads(json.dumps(writer.settings([], {}) if writer else packed_settings()))
 
     return write_in(save_format, with_writer)
@@ -125,7 +125,7 @@ def test_gptq_is_v1_only_without_zero_points(zeros, version):
 
 def test_shards_are_bounded_and_indexed(tmp_path):
     tensors = {f"t{index}": torch.full((25,), float(index)) for index in range(5)}
-    assert write_shards(tmp_path, tensors.items(), shard_bytes=200) == 500
+    assert sum(write_shards(tmp_path, tensors.items(), limit=200).values()) == 500
     homes = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert sorted(set(homes.values())) == [f"model-0000{index}-of-00003.safetensors" for index in (1, 2, 3)]
     assert all(torch.equal(load_file(tmp_path / homes[name])[name], tensor) for name, tensor in tensors.items())
@@ -145,5 +145,5 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path):
 )
 def test_scales_that_vllm_would_misread_are_reported(scheme, scale, reported):
     layer = QuantLinear.from_quantized(torch.ones(8, 128, dtype=torch.int8), torch.full((8, 1), scale), scheme=scheme)
-    stored_tensors(writer := CompressedTensorsWriter(), "layer", PackedLayer(layer._packed(), layer.scheme))
+    stored_tensors(writer := CompressedTensorsWriter(), "layer", PackedLayer(layer.packed, layer.scheme))
     assert ["positive scales" in line for line in writer.notices.lines()] == [True] * reported

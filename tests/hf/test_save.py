@@ -1,5 +1,6 @@
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 import shutil
@@ -69,7 +70,12 @@ def test_architectures_keep_the_names_of_their_checkpoints(tmp_path, kind, origi
         {name.rpartition(".")[0] for name in load_file(tmp_path / part / "model.safetensors")}
         for part in ("float", "out")
     )
-    assert before == after or kind == "gpt_oss"  # whose float checkpoints stack their experts
+    if kind == "gpt_oss":  # whose float checkpoints stack their experts
+        stacks = {f"model.layers.{layer}.mlp.experts" for layer in range(2)}
+        assert stacks < before
+        singles = itertools.product(stacks, range(4), ("gate_proj", "up_proj", "down_proj"))
+        before = before - stacks | {f"{stack}.{index}.{projection}" for stack, index, projection in singles}
+    assert before == after
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "w8a16", "fp8-channel", "w8a8-int8"])

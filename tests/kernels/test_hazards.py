@@ -36,10 +36,13 @@ def test_edges(m, n, k, dtype, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["w4a16", "w4a8-int8", "fp8-block"])
-def test_an_outbox_is_filled_again(scheme):
+def test_an_sm_takes_tile_after_tile(scheme):
+    """On Hopper, that fills an outbox again. Elsewhere, a CTA meets the shared memory that the last one left."""
     case = make_case(26504, 16, "cuda", scheme=scheme)
     x = torch.randn(3, 16, device="cuda", dtype=BF16)
-    for name, kernel in case.layer._kernels_by_name().items():
-        if kernel.uses_outbox:
-            case.layer.force_kernel(name)
-            case.check(x, label=name)
+    gpu, shape = case.layer._target()
+    kernels = [kernel for kernel in case.layer._kernels_by_name().values() if kernel.uses_outbox or not gpu.hopper]
+    assert any(kernel.tiles(shape, 3) > gpu.sm_count for kernel in kernels)
+    for kernel in kernels:
+        case.layer.force_kernel(kernel.name)
+        case.check(x, label=kernel.name)

@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import pytest
 import torch
@@ -6,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import SCHEMES, make_case
-from qlinear.kernels import plan
-from qlinear.kernels.catalog import H100, Gpu, shape_of, usable_kernels
+from qlinear.kernels import ops, plan
+from qlinear.kernels.catalog import H100, Gpu, footprint, shape_of, usable_kernels
+from qlinear.kernels.families import FAMILIES
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.instances import INSTANCES
 
@@ -19,23 +21,83 @@ GPUS = [
 ]
 
 
-def shape(scheme, n=4096, k=4096, gpu=H100, **options):
-    layout = make_case(256, 256, "cpu", scheme=scheme, **options).layer._layout
+VARIANTS = [
+    *({"scheme": scheme} for scheme in SCHEMES),
+    {"scheme": "w4a16", "group_size": 32, "scale_dtype": torch.float32, "zeros": torch.float32},  # the largest stage
+    {"scheme": "w4a16", "group_size": -1},
+    {"scheme": "w8a16", "group_size": 64, "zeros": torch.int8},
+    {"scheme": "w4a8-fp8", "group_size": 64, "zeros": torch.int8},
+    {"scheme": "w4a8-int8", "group_size": 64},
+    {"scheme": "w4a8-int8", "symmetric_activations": False},
+    {"scheme": "fp8-block", "block_rows": 48},
+]
+
+
+def layout_of(scheme, n=4096, k=4096, block_rows=None, **options):
+    layout = make_case(256, 256, "cpu", scheme=scheme, **options).layer.packed.layout
     group_size = layout.group_size if layout.group_size < 256 else 2**16  # per channel stays so
-    return shape_of(layout._replace(n=n, k=k, group_size=group_size), k, gpu)
+    return layout._replace(n=n, k=k, group_size=group_size, block_rows=block_rows or layout.block_rows)
+
+
+def shape(scheme, n=4096, k=4096, **options):
+    return shape_of(layout_of(scheme, n, k, **options), k, H100)
+
+
+@pytest.fixture(scope="module")
+def rehearse():
+    """The stages and shared bytes of the compiled launcher, which raises for a kernel that cannot take the weight."""
+    if not (ops.LIBRARY.exists() and torch.version.cuda):
+        pytest.skip("needs the compiled kernels, though no GPU")
+    ops.load_library()
+
+    def run(layout, m, ranges, gpu):
+        try:
+            return tuple(torch.ops.qlinear.rehearse(layout.as_text(), m, plan.encode(ranges), list(map(int, gpu[:3]))))
+        except RuntimeError as error:
+            if gpu.hopper and "this build lacks" in str(error) and "90a" not in os.environ.get("QLINEAR_ARCHS", "90a"):
+                pytest.skip("needs the sm_90a build")
+            raise
+
+    return run
+
+
+@pytest.mark.parametrize("gpu", GPUS[:1] + GPUS[2:], ids=["H100", "A100", "RTX 4090"])
+def test_each_familys_footprint_is_its_launchers(rehearse, gpu):
+    compared = set()
+    for variant, k in itertools.product(VARIANTS, (136, 1100, 14336)):
+        layout = layout_of(k=k, **variant)
+        weight = shape_of(layout, k, gpu)
+        for kernel, m in itertools.product(usable_kernels(gpu, weight).values(), (1, 3, 300)):
+            expected = footprint(kernel, gpu, weight, m)[:2]
+            assert rehearse(layout, m, [(1, kernel)], gpu) == expected, (variant, k, kernel.name, m)
+            compared.add(kernel.instance.family)
+    assert compared == (FAMILIES.keys() if gpu.hopper else {"stream", "fused"})
 
 
 @settings(max_examples=80)
-@given(st.sampled_from(GPUS), st.sampled_from([*SCHEMES, "fat"]), st.integers(1, 256000), st.integers(1, 64000))
-def test_every_m_gets_a_kernel_that_fits(gpu, scheme, n, k):
-    fat = {"scheme": "w4a16", "group_size": 32, "scale_dtype": torch.float32, "zeros": torch.float32}
-    weight = shape(n=n, k=k, gpu=gpu, **(fat if scheme == "fat" else {"scheme": scheme}))
-    ranges = choose_kernels(gpu, weight)
+@given(st.sampled_from(GPUS), st.sampled_from(VARIANTS), st.integers(1, 256000), st.integers(1, 64000))
+def test_every_m_gets_a_kernel_that_its_launcher_takes(rehearse, gpu, variant, n, k):
+    layout = layout_of(n=n, k=k, **variant)
+    ranges = choose_kernels(gpu, shape_of(layout, k, gpu))
     assert ranges[0][0] == 1
     assert all(a[0] < b[0] and a[1] != b[1] for a, b in itertools.pairwise(ranges))
-    for _, kernel in ranges:
-        assert gpu.hopper or kernel.instance.streams
-        assert kernel.splits <= weight.steps and kernel.footprint(gpu, weight, 10**6).shared_bytes <= gpu.shared_bytes
+    for m in (*(first + offset for first, _ in ranges[1:] for offset in (-1, 0)), 10**6):
+        assert rehearse(layout, m, ranges, gpu)[1] <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("scheme", "gpu", "name", "cause"),
+    [
+        ({"scheme": "w4a8-int8", "group_size": 64}, H100, "wgmma8-128x128-solo", "groups of this size"),
+        ({"scheme": "w4a8-int8"}, GPUS[2], "wgmma8-128x128-solo", "need a Hopper GPU"),
+    ],
+)
+def test_a_launcher_refuses_what_the_catalog_leaves_out(rehearse, scheme, gpu, name, cause):
+    layout, kernel = layout_of(**scheme), usable_kernels(H100, shape("w4a8-int8"))[name]
+    assert name not in usable_kernels(gpu, shape_of(layout, layout.k, gpu))
+    rehearse(layout_of("w4a8-int8"), 64, [(1, kernel)], H100)
+    with pytest.raises(RuntimeError, match=cause):
+        rehearse(layout, 64, [(1, kernel)], gpu)
 
 
 def test_every_instance_can_be_forced_on_hopper():
@@ -80,7 +142,7 @@ def test_fp8_swaps_its_operands_for_small_m_only(m, family):
 
 
 def test_other_gpus_are_told_what_they_lose():
-    fp8, int4 = (make_case(16, 128, "cpu", scheme=scheme).layer._layout for scheme in ("fp8-block", "w4a16"))
+    fp8, int4 = (make_case(16, 128, "cpu", scheme=scheme).layer.packed.layout for scheme in ("fp8-block", "w4a16"))
     assert plan.notice(H100, fp8) is None
     assert "weight-only" in plan.notice(GPUS[-1], fp8) and "slower than bf16" in plan.notice(GPUS[-1], int4)
 
@@ -92,4 +154,4 @@ def test_wide_layers_leave_no_room_for_their_ctas_to_pile_up_behind_the_quantize
     weight = shape(scheme, n)
     for m in (32, 48, 64):
         kernel = plan.look_up(choose_kernels(H100, weight), m)
-        assert kernel.tiles(weight, m) <= H100.sm_count or kernel.footprint(H100, weight, m).residents == 1
+        assert kernel.tiles(weight, m) <= H100.sm_count or footprint(kernel, H100, weight, m).residents == 1

@@ -26,7 +26,7 @@ def test_unpacking_is_exact(n, k, group_size, scale_dtype, zero_dtype, scheme, o
     groups = -(-k // group_size)
     plain = torch.arange(k) // group_size
     g_idx = {"plain": None, "shuffled": plain[torch.randperm(k)], "uneven": torch.randint(groups, (k,))}[order]
-    low, high = load_scheme(scheme).code_range
+    low, high = (kind := load_scheme(scheme).weights).low, kind.high
     values = torch.randint(low, high + 1, (n, k), dtype=torch.int8)
     scales = torch.randn(n, groups).to(scale_dtype)
     zeros = zero_dtype and (torch.randn(n, groups) * 4).to(zero_dtype)

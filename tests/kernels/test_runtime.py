@@ -127,12 +127,12 @@ def test_the_named_kernel_is_the_one_that_runs(scheme):
     )
     for event, instance in zip(events, expected, strict=True):
         pattern = {
-            "stream": f"Config<.*, false, {instance.channels}, {instance.tokens},",
-            "fused": f"Config<.*, true, {instance.channels}, {instance.tokens},",
+            "stream": f"Config<.*Quantizer.0, {instance.channels}, {instance.tokens},",
+            "fused": f"Config<.*Quantizer.1, {instance.channels}, {instance.tokens},",
             "wgmma16": f"Wgmma16<.*, {instance.tokens},",
             "wgmma8": f"Wgmma8<.*, {instance.tokens},",
-            "swapped": f"Scaled<.*, true, {instance.tokens},",
-            "unswapped": f"Scaled<.*, false, {instance.channels}, {instance.tokens // 128},",
+            "swapped": f"Scaled<.*Side.0, {instance.tokens},",
+            "unswapped": f"Scaled<.*Side.1, {instance.channels}, {instance.tokens // 128},",
         }
         assert re.search(pattern[instance.family], event.name)
 

@@ -6,7 +6,8 @@ import torch
 from helpers import E4M3, check_product
 from qlinear import scaled_mm
 from qlinear.kernels import ops, plan
-from qlinear.kernels.catalog import PLAIN_BLOCK_BYTES, Shape, plain_families, usable_kernels
+from qlinear.kernels.catalog import usable_kernels
+from qlinear.kernels.scaled_mm import operand_shape
 
 BLOCKS = {"tensor": (-1, -1), "row": (1, -1), "block": (128, 128), "group": (1, 128), "odd group": (48, 128)}
 # FP8 tensor cores keep about 14 bits within a step, so a float32 result is held to fp16's precision.
@@ -49,10 +50,9 @@ def test_every_pair_of_granularities(device, block_a, block_b):
 def test_every_kernel(hopper, monkeypatch, out_dtype, block_a, block_b):
     (m, n, k), blocks = (300, 264, 1100), (BLOCKS[block_a], BLOCKS[block_b])
     (a, scale_a, left), (b, scale_b, right) = operand(m, k, blocks[0], "cuda"), operand(n, k, blocks[1], "cuda")
-    families = plain_families(
-        n, k, *(length if size == -1 else size for size, length in zip(blocks[1], (n, k), strict=True))
-    )
-    for kernel in usable_kernels(ops.describe_gpu(0), Shape("PlainE4m3", families, 17, 9, PLAIN_BLOCK_BYTES)).values():
+    gpu = ops.describe_gpu(0)
+    sizes = (length if size == -1 else size for size, length in zip(blocks[1], (n, k), strict=True))
+    for kernel in usable_kernels(gpu, operand_shape(gpu, n, k, *sizes)).values():
         monkeypatch.setattr("qlinear.kernels.scaled_mm._plan", lambda *_, kernel=kernel: plan.encode([(1, kernel)]))
         y = scaled_mm(a, b, scale_a, scale_b, *blocks, out_dtype=out_dtype)
         assert y.dtype == out_dtype

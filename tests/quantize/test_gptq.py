@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qlinear.activations import range_covering
+from qlinear.activations import activations_of
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import load_scheme, presets
@@ -26,7 +26,7 @@ def test_it_beats_rounding_on_tokens_that_it_has_not_seen(device, name):
     scheme, weight, unseen = load_scheme(name), torch.randn(N, K, device=device), correlated(500, device)
     quantized = solver_for(correlated(4000, device)).quantize(weight, scheme, torch.bfloat16)
     errors = [(unseen @ (one.dequantize() - weight).T).norm() for one in (quantized, quantize_weight(weight, scheme))]
-    low, high = scheme.code_range
+    low, high = scheme.weights.low, scheme.weights.high
     assert errors[0] < 0.7 * errors[1]
     assert quantized.g_idx is None and low <= quantized.values.float().min() <= quantized.values.float().max() <= high
 
@@ -59,7 +59,7 @@ def test_int8_activations_get_positive_scales():
 
 
 def test_static_ranges_cover_what_was_seen():
-    assert range_covering(-896, 3, load_scheme("fp8-tensor")) == (2, 0)
-    assert range_covering(-1, 254, load_scheme("w8a8-int8")) == (2, 0)
-    assert range_covering(-10, 500, load_scheme("w8a8-int8", symmetric_activations=False)) == (2, -123)
-    assert range_covering(0, 0, load_scheme("fp8-tensor")).scale > 0
+    assert activations_of(load_scheme("fp8-tensor")).covering(-896, 3) == (2, 0)
+    assert activations_of(load_scheme("w8a8-int8")).covering(-1, 254) == (2, 0)
+    assert activations_of(load_scheme("w8a8-int8", symmetric_activations=False)).covering(-10, 500) == (2, -123)
+    assert activations_of(load_scheme("fp8-tensor")).covering(0, 0).scale > 0

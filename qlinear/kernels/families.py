@@ -1,0 +1,157 @@
+"""One record for each family of kernels: where it is built, which weights it takes, and what it asks of an SM."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from qlinear.kernels.instances import Instance
+from qlinear.kernels.layout import SCOPES, Layout
+from qlinear.kernels.tiling import STEP, STRIP
+from qlinear.number_types import Number
+
+QUANTIZER_ROOM = 4800  # bytes, as in csrc/sm90/pipeline.cuh
+
+
+class Shape(NamedTuple):
+    """A packed weight, as far as the choice of kernel depends on it."""
+
+    instances: tuple[Instance, ...]  # those that can multiply it
+    strips: int
+    steps: int
+    block_bytes: int  # codes, scales and zeros of one strip and step
+    tiled: bool
+    quantizes_to: Number | None  # what a call turns x into first
+    groups: int  # per step
+
+
+class Kernel(NamedTuple):
+    """An instance, and how it is launched."""
+
+    instance: Instance
+    warps: int
+    splits: int  # CTAs that share a tile's K
+    residents: int  # CTAs per SM that its shared memory leaves room for
+
+    @property
+    def family(self) -> "Family":
+        return FAMILIES[self.instance.family]
+
+    @property
+    def strips(self) -> int:
+        return self.instance.channels // STRIP or self.warps
+
+    @property
+    def tokens(self) -> int:
+        tokens = self.instance.tokens
+        return tokens if self.family.swaps else tokens * self.warps // max(self.instance.warps)
+
+    @property
+    def name(self) -> str:
+        """Such as stream-32x8-w8 or wgmma16-128x64-k4-solo; docs/kernels.md explains the parts."""
+        name = f"{self.instance.family}-{self.strips * STRIP}x{self.tokens}"
+        name += f"-w{self.warps}" * (not self.family.skeleton.persistent) + f"-k{self.splits}" * (self.splits > 1)
+        return name + "-solo" * (self.residents == 1)
+
+    @property
+    def uses_outbox(self) -> bool:
+        """Whether it writes y through csrc/sm90/outbox.cuh, given an N that 8 divides."""
+        return self.warps == 8 and self.splits == 1 and self.family.has_outbox(self.instance)
+
+    def tiles(self, shape: Shape, m: int) -> int:
+        return -(-shape.strips // self.strips) * -(-m // self.tokens)
+
+
+class Ring(NamedTuple):
+    """A kernel's shared memory, in bytes. Its launcher adds stages while there is room."""
+
+    stage: int
+    most_stages: int
+    fixed: int
+    left_free: int = 0
+
+
+def _warp_rings(kernel: Kernel, shape: Shape, m: int) -> Ring:
+    x = min(m, kernel.tokens) * kernel.family.x_bytes
+    inputs = shape.steps * (x + 128) if kernel.family.quantizes else kernel.warps * x
+    stage = kernel.warps * -(-kernel.strips * shape.block_bytes // 128) * 128
+    return Ring(stage, min(4, -(-shape.steps // kernel.warps)), kernel.warps * 64 + inputs)
+
+
+def _shared_ring(kernel: Kernel, shape: Shape, m: int) -> Ring:
+    stage = kernel.strips * shape.block_bytes + kernel.tokens * (kernel.family.x_bytes + 4 * (not shape.tiled))
+    warp_sums = 4 * kernel.strips * STRIP * kernel.tokens // kernel.warps
+    inbox = -(-kernel.warps // kernel.splits) * (kernel.splits - 1) * warp_sums
+    scratch = kernel.warps * (warp_sums // 2 if kernel.uses_outbox else 512 * (not kernel.family.swaps))
+    room = QUANTIZER_ROOM if shape.quantizes_to and kernel.residents == 1 else 0
+    return Ring(-(-stage // 1024) * 1024, 16, inbox + scratch + 264, room)
+
+
+class Skeleton(NamedTuple):
+    """The launcher and main loop that several families share."""
+
+    namespace: str
+    ring: Callable[[Kernel, Shape, int], Ring]
+    splits: tuple[int, ...]
+    persistent: bool  # whether a CTA takes tile after tile, unless K is split
+
+
+STREAMING = Skeleton("stream", _warp_rings, splits=(1,), persistent=False)
+PIPELINE = Skeleton("hopper", _shared_ring, splits=(1, 2, 3, 4, 6, 8), persistent=True)
+
+
+class Family(NamedTuple):
+    header: str  # in csrc. It has a function of the family's name, which takes an instance's sizes
+    architectures: tuple[str, ...]
+    skeleton: Skeleton
+    costs: str  # the prefix of its entries in heuristic.COSTS, where {} stands for the type of x
+    x_bytes: int  # of one token and step, as it reads them
+    accepts: Callable[[Layout, Instance], bool]  # among the weights that have the instance's codes
+    has_outbox: Callable[[Instance], bool] = lambda _: False
+    halves_registers: Callable[[Instance, Shape], bool] = lambda *_: False  # on Hopper, so that two CTAs always fit
+    swaps: bool = True  # whether the weight is the A operand. If not, its warps divide the tokens
+    quantizes: bool = False  # x itself, without a kernel before it
+
+
+def _wgmma8_accepts(layout: Layout, instance: Instance) -> bool:
+    smallest_group = STEP // 2 if layout.inputs is Number.E4M3 and instance.tokens > 64 else STEP
+    symmetric = layout.inputs is not None and not layout.asymmetric
+    return symmetric and layout.group_size >= smallest_group and layout.zeros in (None, Number.INT4)
+
+
+def _unswapped_accepts(layout: Layout, _: Instance) -> bool:
+    """Its tile takes one weight scale per step."""
+    whole_tiles = layout.group_size >= layout.k or layout.block_rows >= layout.n or layout.block_rows % 128 == 0
+    return layout.inputs is not None and whole_tiles
+
+
+EVERYWHERE, HOPPER = ("80", "90a"), ("90a",)
+# fmt: off
+FAMILIES = {
+    "stream": Family(
+        "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256,
+        accepts=lambda layout, _: not (layout.inputs and SCOPES[layout.scope] == "group"),
+        halves_registers=lambda one, shape: (
+            one.codes == "Int4" and one.tokens <= 8 and one.channels <= 32 and shape.groups == 1
+        ),
+    ),
+    "fused": Family(
+        "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256, quantizes=True,
+        accepts=lambda layout, _: layout.inputs is not None and SCOPES[layout.scope] != "tensor",
+    ),
+    "wgmma16": Family(
+        "sm90/wgmma16.cuh", HOPPER, PIPELINE, "wgmma16", x_bytes=256,
+        accepts=lambda *_: True, has_outbox=lambda one: one.tokens == 192,
+    ),
+    "wgmma8": Family(
+        "sm90/wgmma8.cuh", HOPPER, PIPELINE, "wgmma8_{}", x_bytes=128,
+        accepts=_wgmma8_accepts, has_outbox=lambda one: one.tokens > 128,
+    ),
+    "swapped": Family(
+        "sm90/scaled.cuh", HOPPER, PIPELINE, "swapped", x_bytes=128,
+        accepts=lambda layout, _: layout.inputs is not None,
+    ),
+    "unswapped": Family(
+        "sm90/scaled.cuh", HOPPER, PIPELINE, "unswapped", x_bytes=128, swaps=False,
+        accepts=_unswapped_accepts, has_outbox=lambda one: one.channels >= 96,
+    ),
+}
+# fmt: on

@@ -1,0 +1,54 @@
+"""The number types of codes, scales, zero points and activations. Whatever depends on a type asks its row."""
+
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Number(str, Enum):
+    """A row equals its name, as presets spell it. Packed files hold `stored`, so new rows take new numbers."""
+
+    # fmt: off
+    #          name        stored bits  in a tensor         codes        as weights: input types, activation scopes
+    INT8     = "int8",     1,     8,    torch.int8,          (-128, 127), ("int8",),        ("token",)
+    FLOAT16  = "float16",  2,     16,   torch.float16
+    BFLOAT16 = "bfloat16", 3,     16,   torch.bfloat16
+    FLOAT32  = "float32",  4,     32,   torch.float32
+    E4M3     = "e4m3",     5,     8,    torch.float8_e4m3fn, (-448, 448), ("e4m3",),        ("token", "group", "tensor")
+    INT4     = "int4",     6,     4,    torch.int8,          (-8, 7),     ("int8", "e4m3"), ("token",)
+    # fmt: on
+
+    def __new__(cls, name: str, *_: object) -> "Number":
+        row = str.__new__(cls, name)
+        row._value_ = name
+        return row
+
+    def __init__(self, _: str, stored: int = 0, bits: int = 0, dtype: Any = None, *as_codes: Any) -> None:
+        self.stored, self.bits, self.is_integer = stored, bits, not dtype.is_floating_point
+        self.dtype: torch.dtype = dtype
+        (self.low, self.high), self.inputs, self.scopes = as_codes or ((0, 0), (), ())
+
+    __str__, __repr__ = str.__str__, str.__repr__
+
+    def is_blockwise(self, inputs: "Number | None") -> bool:
+        """Whether such weights go to the tensor cores as they are. Their scales may span rows, as in FP8 and W8A8,
+        and they have no zero points and no act-order."""
+        return not self.is_integer or self is inputs
+
+    def takes_float_zeros(self, inputs: "Number | None") -> bool:
+        return self is Number.INT4 and inputs is None
+
+    def nearest(self, steps: Tensor) -> Tensor:
+        """The codes nearest to `steps`, which is overwritten, as floats."""
+        steps.clamp_(self.low, self.high)
+        return steps.round_() if self.is_integer else steps.to(self.dtype).to(steps.dtype)
+
+    def holds(self, integers: Tensor) -> bool:
+        return bool(self.low <= int(integers.min()) and int(integers.max()) <= self.high)
+
+
+STORED = {row.stored: row for row in Number}  # 0 stands for none
+FLOAT_TYPES = {row.dtype: row for row in Number if row.bits > 8}  # of scales, and of float zero points
+WEIGHT_TYPES = tuple(row for row in Number if row.inputs)
