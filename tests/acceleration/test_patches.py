@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import qlinear
 from acceleration.twins import assert_follows, cache_of, generate, pair
-from qlinear.acceleration import model as acceleration
+from qlinear.acceleration import eligibility
 from qlinear.acceleration.eligibility import modules_obstacle
 from qlinear.acceleration.patches import Patches
 from tiny_checkpoints import TOKENS, distance, float_model, logits
@@ -228,7 +228,7 @@ def test_a_change_between_two_calls_of_generate_on_one_cache_takes_effect():
 def test_steps_do_not_look_over_every_module(beams, monkeypatch):
     _, fast = pair("cpu")
     generate(fast)
-    looks, fingerprint = [], acceleration.fingerprint
-    monkeypatch.setattr(acceleration, "fingerprint", lambda model: looks.append(None) or fingerprint(model))
+    looks, fingerprint = [], eligibility.fingerprint
+    monkeypatch.setattr(eligibility, "fingerprint", lambda model: looks.append(None) or fingerprint(model))
     generate(fast, num_beams=beams)
     assert len(looks) == 1

@@ -147,7 +147,7 @@ def test_files_that_disagree_on_the_version_are_refused(read, settings, one, oth
 def test_only_our_own_gptq_config_overrules_the_version_in_a_side_file(read):
     own = gptq_config(sym=False, checkpoint_format="gptq_v2", lm_head=False, dynamic={"-:^lm_head$": {}})
     side = gptq_config(sym=False, checkpoint_format="gptq")
-    assert not read(own, side)._v1
+    assert read(own, side)._layout == "gptq_v2"
     with pytest.raises(CheckpointError, match="contradicts"):  # we never write zero points as v1
         read(own | {"checkpoint_format": "gptq"}, side | {"checkpoint_format": "gptq_v2"})
 

@@ -184,7 +184,7 @@ except ValueError:
 
 def test_a_version_1_folder_loads_without_rearranging(device, monkeypatch):
     expected = json.loads((VERSION_1 / "expected.json").read_text())
-    monkeypatch.setattr("qlinear.checkpoints.packed.pack", None)
+    monkeypatch.setattr("qlinear.kernels.packed.pack", None)
     model = qlinear.from_pretrained(VERSION_1, device_map=device, dtype=torch.float16 if device == "cuda" else "auto")
     digests = {
         name: hashlib.sha256(layer.dequantize().cpu().contiguous().numpy().tobytes()).hexdigest()[:16]
