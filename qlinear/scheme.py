@@ -38,10 +38,8 @@ class Scheme:
         object.__setattr__(self, "activations", self.activations and Number(self.activations))
         for option in OPTIONS:
             kind = bool if option.startswith("symmetric") else int
-            if type(getattr(self, option)) is not kind:
-                raise TypeError(
-                    f"{option} must be {'a bool' if kind is bool else 'an int'}, not {getattr(self, option)!r}"
-                )
+            if type(value := getattr(self, option)) is not kind:
+                raise TypeError(f"{option} must be {'a bool' if kind is bool else 'an int'}, not {value!r}")
         if self.group_size != ALL and (self.group_size < 32 or self.group_size.bit_count() != 1):
             raise ValueError(
                 f"group_size must be 32, 64, 128, a larger power of two, or -1 (per channel), not {self.group_size}"

@@ -120,9 +120,7 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
         f"them itself. Unpack packed codes first, and subtract {-low} from unsigned ones and their zero points"
     )
     if values.is_floating_point() and values.element_size() > 1:
-        raise TypeError(
-            f"values must be {scheme.weights} codes, not {values.dtype}; QuantLinear.from_float takes floats"
-        )
+        raise TypeError(f"values must be {kind} codes, not {values.dtype}; QuantLinear.from_float takes floats")
     if not kind.is_integer:
         require_type(values, kind, f"values for {scheme.name}")
     elif values.is_floating_point():
@@ -134,9 +132,7 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
     if not kind.is_integer:
         require_no_nan(values)
     elif not kind.holds(values):
-        raise ValueError(
-            f"values span {int(values.min())}..{int(values.max())}, as packed or unsigned codes would. {remedy}"
-        )
+        raise ValueError(f"values span {values.min()}..{values.max()}, as packed or unsigned codes would. {remedy}")
     return values
 
 

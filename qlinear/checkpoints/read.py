@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
 from qlinear.checkpoints.discovery import take_quantization
@@ -104,7 +104,10 @@ def fetcher(name: str, hub: dict[str, Any]) -> Fetch:
             return Path(hf_hub_download(name, file, **file_keywords(hub)))
         except (OSError, ValueError) as error:
             # Offline, the cache cannot tell a file that does not exist from one that was never asked for.
-            if isinstance(error, RemoteEntryNotFoundError if file == "config.json" else EntryNotFoundError):
+            place = str(Path(hub.get("subfolder") or "", file))
+            known = try_to_load_from_cache(name, place, hub.get("cache_dir"), hub.get("revision"))
+            absent = RemoteEntryNotFoundError if file == "config.json" else EntryNotFoundError
+            if isinstance(error, absent) or not isinstance(known, str | None):  # the last: it is on record as absent
                 return None
             raise OSError(f"{name} is not a folder, and {file} cannot be had from the hub: {error}") from error
 

@@ -1,7 +1,6 @@
 """Arguments that several commands take."""
 
 import argparse
-import math
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +19,7 @@ def positive(text: str) -> int:
 
 def at_least_zero(text: str) -> float:
     with suppress(ValueError):
-        if 0 <= float(text) < math.inf:
+        if float(text) >= 0:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} must be a number, 0 or more, such as 0.02")
 

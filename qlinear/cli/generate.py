@@ -30,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from transformers import TextStreamer
 
+    if args.temperature == float("inf"):
+        raise ValueError("the temperature must be finite")
     device, text = arguments.chosen_device(args), _prompt(args.prompt)
     model = qlinear.from_pretrained(
         args.checkpoint,
@@ -48,17 +50,14 @@ def run(args: argparse.Namespace) -> None:
         print("The kernels take 16-bit activations, so this float32 model runs in bfloat16.", file=sys.stderr)
         model.to(torch.bfloat16)
 
-    if device.type == "cuda" and not args.eager:
-        qlinear.accelerate(model)
-
     tokenizer = _tokenizer(args, model)
     prompt = encode_prompt(tokenizer, text, args.raw).to(device)
     if args.seed is not None:
         torch.manual_seed(args.seed)
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    if device.type == "cuda" and not args.eager:  # keeps compiling out of the figure below
-        model.generate(**prompt, do_sample=False, min_new_tokens=2, max_new_tokens=2)
+    if device.type == "cuda" and not args.eager:  # the first call keeps compiling out of the figure below
+        qlinear.accelerate(model).generate(**prompt, do_sample=False, min_new_tokens=2, max_new_tokens=2)
     started = time.perf_counter()
     output = model.generate(**prompt, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)
     count = output.shape[1] - (1 if model.config.is_encoder_decoder else prompt["input_ids"].shape[1])

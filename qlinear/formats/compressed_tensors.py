@@ -103,9 +103,8 @@ class CompressedTensorsReader(Reader):
         def read(device: torch.device) -> PlainLayer:
             scales = module.read_floats("weight_scale", device).reshape(shape)
             values, zeros = _read_values(module, group, codes, device), _read_zeros(module, group, shape, device)
-            weight = QuantizedWeight(
-                values, scales, zeros, _read_g_idx(module, group, device), group.columns, group.rows
-            )
+            g_idx = _read_g_idx(module, group, device)
+            weight = QuantizedWeight(values, scales, zeros, g_idx, group.columns, group.rows)
             return PlainLayer(group.kind, weight, _read_activations(module, group))
 
         return module.recipe(group.kind, codes, read)

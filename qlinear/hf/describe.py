@@ -9,7 +9,7 @@ from torch import nn
 from qlinear.checkpoints.packed import packed_settings
 from qlinear.formats.base import Writer
 from qlinear.formats.kv_cache import KvCache
-from qlinear.hf.names import SaveNames
+from qlinear.hf.names import MIXTRAL_NAMES, SaveNames
 from qlinear.hf.portability import guarded
 from qlinear.models.experts import expert_names
 
@@ -54,9 +54,7 @@ def _layers_among(shapes: Mapping[str, Sequence[int]]) -> Iterator[str]:
         if len(shape) == 2 and name.endswith(".weight"):
             yield name.removesuffix(".weight")
         elif len(shape) == 3 and (stack := STACK.fullmatch(name)):
-            yield from (
-                f"{stack[1]}.{index}.{part}_proj" for index in range(shape[0]) for part in ("gate", "up", "down")
-            )
+            yield from (f"{stack[1]}.{index}.{part}" for index in range(shape[0]) for part in MIXTRAL_NAMES.values())
 
 
 def _other_spellings(model: Any, name: str, taken: Collection[str]) -> list[str]:

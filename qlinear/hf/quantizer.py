@@ -80,11 +80,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         # transformers is never handed a quantized tensor, and so treats every checkpoint as float.
         super().__init__(InMemory(), pre_quantized=False)
         self._match: Match | None = None
-        self._wanted: QuantizationConfig | None = None
+        self._wanted = quantization_config if isinstance(quantization_config, QuantizationConfig) else None
         if isinstance(quantization_config, Request):
             self._match, self._wanted = quantization_config.__dict__.pop("contents")  # it is about to be deep-copied
-        elif isinstance(quantization_config, QuantizationConfig):
-            self._wanted = quantization_config
         self._filling: Filling | None = None
         self._shapes: dict[str, Any] = {}
         self._has_experts = False

@@ -24,10 +24,8 @@ def survey_of(
 ) -> Survey:
     def matched(kind: Any) -> Survey:
         model = empty_model(checkpoint, copy.deepcopy(config), trusted, kind)
-        match = match_tensors(
-            model, safetensors_of(checkpoint), checkpoint.reader, key_mapping, model_class is not None
-        )
-        return Survey(checkpoint, model, match)
+        files, takes_a_part = safetensors_of(checkpoint), model_class is not None
+        return Survey(checkpoint, model, match_tensors(model, files, checkpoint.reader, key_mapping, takes_a_part))
 
     found = matched(model_class)
     if model_class is None and found.match.problems and _lacks_its_head(found):

@@ -124,14 +124,12 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
     input_range = None if static is None else _as_bytes(torch.tensor(static, dtype=torch.float32, device=values.device))
     if not layout.tiled:
         sums = _as_bytes(weight.dequantize().sum(1, dtype=torch.float64).float()) if layout.asymmetric else None
-        return PackedWeight(
-            aligned_rows(values).clone(), _as_bytes(weight.scales.float()), sums, None, input_range, layout
-        )
+        codes, groups = aligned_rows(values).clone(), _as_bytes(weight.scales.float())
+        return PackedWeight(codes, groups, sums, None, input_range, layout)
     parts = [tiling.tile_groups(part, group_size) for part in (weight.scales, weight.zeros) if part is not None]
     exponents = tiling.channel_exponents(weight.scales, weight.zeros, layout.weights.bits)
-    return PackedWeight(
-        tiling.tile_codes(values, layout.weights.bits), torch.cat(parts, -1), exponents, columns, input_range, layout
-    )
+    codes = tiling.tile_codes(values, layout.weights.bits)
+    return PackedWeight(codes, torch.cat(parts, -1), exponents, columns, input_range, layout)
 
 
 def _zero_type(zeros: Tensor | None, scheme: Scheme) -> int:

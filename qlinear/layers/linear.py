@@ -177,8 +177,9 @@ class QuantLinear(nn.Module):
                 self._report_reference()
                 return reference.linear(x, self.packed, bias)
             self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
-        others = buffers["groups"], buffers["channels"], buffers["columns"], buffers["input_range"]
-        return ops.call(ops.linear, x, codes, *others, bias, self._layout_text, self._plan)
+        groups, channels, order = buffers["groups"], buffers["channels"], buffers["columns"]
+        static = buffers["input_range"]
+        return ops.call(ops.linear, x, codes, groups, channels, order, static, bias, self._layout_text, self._plan)
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
     def _report_reference(self) -> None:

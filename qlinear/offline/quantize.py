@@ -16,6 +16,7 @@ from qlinear.hf.companions import has_tokenizer
 from qlinear.hf.names import SaveNames
 from qlinear.hf.survey import Survey, survey
 from qlinear.hf.tokenizer import load_tokenizer
+from qlinear.kernels.tiling import channel_exponents
 from qlinear.models.rules import Patterns, load_rules
 from qlinear.offline.block import Result, round_layer
 from qlinear.offline.calibrate import calibrated_layers
@@ -81,6 +82,8 @@ def quantize_checkpoint(
         results = _results(found, source, plan, windows, device)
         for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
             plan.layers[name].weight_error, plan.layers[name].output_error = result.weight_error, result.output_error
+            if not result.layer.is_blockwise:  # raises for weights too large to load again
+                channel_exponents(result.layer.weight.scales, result.layer.weight.zeros, result.layer.kind.bits)
             yield from writer.write(names.stored(name), result.layer).items()
         for name in float_experts:
             module, _, role = name.rpartition(".")

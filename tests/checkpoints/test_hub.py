@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qlinear
+from qlinear.checkpoints.discovery import SIDE_CONFIGS
 from tiny_checkpoints import Folder, add_tokenizer, distance, float_model, logits
 
 NAME = "someone/model"
@@ -59,3 +60,24 @@ def test_a_checkpoints_own_generate_runs_if_it_is_trusted(tmp_path):
     (tmp_path / "custom_generate").mkdir()
     (tmp_path / "custom_generate" / "generate.py").write_text("def generate(model, **_):\n    return 'own'")
     assert qlinear.from_pretrained(tmp_path, "w8a16", trust_remote_code=True).generate() == "own"
+
+
+def test_a_cached_model_loads_though_the_hub_refuses_the_token(cache, monkeypatch):
+    """The hub's client serves cached files then, but raises for those that it has on record as absent."""
+    folder, original = cache
+    records = folder / "models--someone--model" / ".no_exist" / ("a" * 40)
+    records.mkdir(parents=True)
+
+    def download(name, file, **keywords):
+        if path := next(folder.glob(f"*/snapshots/a*/{file}"), None):
+            return path
+        raise OSError("401 Client Error")
+
+    monkeypatch.setattr("qlinear.checkpoints.read.hf_hub_download", download)
+    keywords = {"cache_dir": folder, "local_files_only": True, "trust_remote_code": True}
+    with pytest.raises(OSError, match="cannot be had from the hub: 401"):  # the file may exist, and matter
+        qlinear.from_pretrained(NAME, "w8a16", **keywords)
+    for file in (*SIDE_CONFIGS, "adapter_config.json", "custom_generate/generate.py"):
+        (records / file).parent.mkdir(exist_ok=True)
+        (records / file).touch()
+    assert distance(logits(qlinear.from_pretrained(NAME, "w8a16", **keywords)), logits(original)) < 0.02

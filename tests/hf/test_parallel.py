@@ -110,7 +110,11 @@ MODELS = {
         for name, (*_, scope) in SCHEMES.items()
     },
     "some layers float": (FLOAT, {"scheme": "w4a16", "skip": ["layers.1", "up_proj", "lm_head"]}, []),
-    "odd sizes": (floats("llama", intermediate_size=201, vocab_size=97), {"scheme": "w4a16-asym"}, [DOWN]),
+    "odd sizes": (
+        floats("llama", intermediate_size=201, vocab_size=97),
+        {"scheme": "w4a16-asym", "include": "lm_head"},
+        [DOWN],
+    ),
     "odd sizes per channel": (floats("llama", intermediate_size=201), {"scheme": "w8a16", "group_size": -1}, []),
     "tied head": (floats("qwen2"), {"scheme": "w4a16"}, []),
     "quantized head, tied config": (tied_with_quantized_head, {}, []),

@@ -386,3 +386,12 @@ def test_a_dry_run_refuses_to_calibrate_an_encoder_decoder(tmp_path):
     transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "in")
     with pytest.raises(ValueError, match="needs a decoder-only model"):
         quantize(tmp_path, dry_run=True, **CALIBRATED)
+
+
+def test_a_weight_too_large_to_load_is_not_written(tmp_path):
+    model = float_model()
+    model.model.layers[0].mlp.up_proj.weight.data[0, 0] = 3e38
+    model.save_pretrained(tmp_path / "float")
+    with pytest.raises(ValueError, match=r"the limit is 2\*\*124"):
+        qlinear.quantize_checkpoint(tmp_path / "float", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
