@@ -8,9 +8,11 @@
 #include <cstdlib>
 #include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "common/device.h"
+#include "common/experts.h"
 #include "common/gather.h"
 #include "common/plan.h"
 #include "common/quantize.h"
@@ -201,6 +203,34 @@ Operand readable_input(Tensor& x, const MaybeTensor& columns, const Problem& pro
   return {out, input.type, m, width, width};
 }
 
+// Gives the problem a layer's weight, and its way of quantizing x.
+void attach_weight(Problem& problem, const Layout& layout, const Tensor& codes, const Tensor& groups,
+                   const MaybeTensor& channels, int device) {
+  problem.weight_is_constant = true;
+  problem.rule = layout.rule_on(device_traits(device));
+  if (layout.tiled) {
+    problem.tiled = tiled_weight(problem, layout, codes, groups, channels, device);
+    return;
+  }
+  problem.plain = plain_operand(codes, groups, layout.weight_type, problem.n, round_up<int>(layout.k, 16),
+                                layout.block_rows, layout.group_size == kStepColumns, device);
+  if (layout.rule.asymmetric)
+    problem.weight_sums = checked_data<float>(channels, "channels", layout.n * sizeof(float), device);
+}
+
+// Quantizes problem.x, which is `x`, unless the kernel does that itself.
+void multiply(Problem problem, const Choice& choice, const Tensor& x, int device, cudaStream_t stream) {
+  const Form form = choice.entry.form;
+  require(problem.rule.type != DType::kNone || form == Form::kWide,
+          "this kernel needs a scheme with 8-bit activations");
+  MaybeTensor scratch;
+  if (problem.rule.type != DType::kNone && form != Form::kRaw) {
+    scratch = allocate(x, {quantize_scratch_bytes(problem.x, problem.rule, form)}, ScalarType::Byte);
+    quantize_activations(problem, form, static_cast<uint8_t*>(scratch->mutable_data_ptr()), device, stream);
+  }
+  choice.run(problem, device, stream);
+}
+
 Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTensor& channels,
               const MaybeTensor& columns, const MaybeTensor& input_range, const MaybeTensor& bias,
               const std::string& layout_text, const std::string& plan) {
@@ -213,18 +243,8 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   const DeviceGuard guard(device);
 
   Problem problem = sized_problem(x.numel() / layout.k, layout.n, columns ? columns->numel() : layout.k, bias, device);
-  problem.weight_is_constant = true;
-  if (layout.tiled) {
-    problem.tiled = tiled_weight(problem, layout, codes, groups, channels, device);
-  } else {
-    require(!columns, "a plain weight has no column order");
-    problem.plain = plain_operand(codes, groups, layout.weight_type, problem.n, round_up<int>(layout.k, 16),
-                                  layout.block_rows, layout.group_size == kStepColumns, device);
-    if (layout.rule.asymmetric)
-      problem.weight_sums = checked_data<float>(channels, "channels", layout.n * sizeof(float), device);
-  }
-  const DeviceTraits& traits = device_traits(device);
-  problem.rule = layout.rule_on(traits);
+  require(layout.tiled || !columns, "a plain weight has no column order");
+  attach_weight(problem, layout, codes, groups, channels, device);
   if (problem.rule.scope == Scope::kStatic)
     problem.rule.range = checked_data<float>(input_range, "input_range", 2 * sizeof(float), device);
 
@@ -235,17 +255,99 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   problem.y = y.mutable_data_ptr();
 
   const cudaStream_t stream = current_stream(device);
-  const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, traits);
-  const Form form = choice.entry.form;
-  require(problem.rule.type != DType::kNone || form == Form::kWide,
-          "this kernel needs a scheme with 8-bit activations");
+  const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, device_traits(device));
   problem.x = readable_input(x, columns, problem, device, stream);
-  MaybeTensor scratch;
-  if (problem.rule.type != DType::kNone && form != Form::kRaw) {
-    scratch = allocate(x, {quantize_scratch_bytes(problem.x, problem.rule, form)}, ScalarType::Byte);
-    quantize_activations(problem, form, static_cast<uint8_t*>(scratch->mutable_data_ptr()), device, stream);
+  multiply(problem, choice, x, device, stream);
+  return y;
+}
+
+// One of the two multiplications of a block of experts, with memory for its tiles.
+struct Projection {
+  const Layout layout;
+  const Choice choice;
+  Problem problem;
+  Floats bias;
+  MaybeTensor tiles;
+
+  Projection(const Tensor& x, const Tensor& codes, const Tensor& groups, const MaybeTensor& channels,
+             const MaybeTensor& biases, const std::string& layout_text, const std::string& plan, int pairs, int experts)
+      : layout(layout_text),
+        choice(look_up(plan, {layout.weight_type, layout.tiled, float_type(x.scalar_type())}, pairs,
+                       device_traits(x.get_device_index()))) {
+    const int tokens = choice.tile_tokens, strips = choice.tile_strips;
+    require(tokens > 0 && strips > 0 && layout.n % (experts * kStripChannels) == 0 && !layout.rule.asymmetric &&
+                layout.rule.scope != Scope::kStatic,
+            "malformed experts");
+    const int token_tiles = (pairs + std::min(pairs, experts) * (tokens - 1)) / tokens;  // under the worst routing
+    problem = sized_problem(token_tiles * tokens, layout.n, layout.k, biases, x.get_device_index());
+    attach_weight(problem, layout, codes, groups, channels, x.get_device_index());
+    bias = {std::exchange(problem.bias, nullptr), std::exchange(problem.bias_type, DType::kNone)};
+    problem.n /= experts, problem.strips /= experts;
+
+    const int64_t most = int64_t(token_tiles) * ceil_div(problem.strips, strips);
+    require(most <= INT_MAX / kMaxSplits, "too many tokens for one call of the experts");
+    tiles = allocate(x, {most + 1, sizeof(Tile)}, ScalarType::Byte);
+    Tile* const list = static_cast<Tile*>(tiles->mutable_data_ptr());
+    problem.routed = {list, &list[most].strip, strips, tokens};
   }
-  choice.run(problem, device, stream);
+
+  // Has fill(rows) write the input, and returns the products.
+  template <typename Fill>
+  Tensor run(const Tensor& like, cudaStream_t stream, Fill fill) {
+    const int width = problem.steps * kStepColumns;
+    const Tensor x = allocate(like, {problem.m, width}, like.scalar_type());
+    // One scale for all rows would count those that no pair has.
+    if (problem.rule.scope == Scope::kTensor) check_cuda(cudaMemsetAsync(x.data_ptr(), 0, 2 * x.numel(), stream));
+    fill(Rows{x.data_ptr(), int(layout.k), width});
+    Tensor y = allocate(like, {problem.m, problem.n}, like.scalar_type());
+    problem.x = {x.data_ptr(), float_type(x.scalar_type()), problem.m, width, width};
+    problem.y = y.data_ptr();
+    multiply(problem, choice, x, like.get_device_index(), stream);
+    return y;
+  }
+};
+
+Tensor experts(const Tensor& x, const Tensor& index, const Tensor& weights, const Tensor& up_codes,
+               const Tensor& up_groups, const MaybeTensor& up_channels, const MaybeTensor& up_bias,
+               const std::string& up_layout, const std::string& up_plan, const Tensor& down_codes,
+               const Tensor& down_groups, const MaybeTensor& down_channels, const MaybeTensor& down_bias,
+               const std::string& down_layout, const std::string& down_plan, int64_t count, int64_t activation,
+               int64_t order, double limit, double alpha, double offset, bool weighs_inputs) {
+  require(x.is_cuda() && x.dim() == 2 && index.dim() == 2 && index.size(0) == x.size(0) && index.size(1) > 0,
+          "the input must be a CUDA tensor of shape [tokens, K], and the index [tokens, top_k]");
+  const bool is_wide = index.scalar_type() == ScalarType::Long;
+  const DType type = float_type(x.scalar_type()), weights_type = float_type(weights.scalar_type());
+  require(size_of(type) == 2 && (is_wide || index.scalar_type() == ScalarType::Int), "wrong types for the experts");
+  require(count > 0 && count <= kMaxExperts && index.numel() <= kMostFeatures, "too many experts or tokens");
+  const int device = x.get_device_index(), pairs = index.numel(), tokens = x.size(0);
+  const DeviceGuard guard(device);
+  Tensor y = allocate(x, {tokens, x.size(1)}, x.scalar_type());
+  if (tokens == 0) return y;
+
+  Projection up(x, up_codes, up_groups, up_channels, up_bias, up_layout, up_plan, pairs, count);
+  Projection down(x, down_codes, down_groups, down_channels, down_bias, down_layout, down_plan, pairs, count);
+  const int hidden = up.layout.k, joined = down.layout.k * (GateOrder(order) == GateOrder::kUngated ? 1 : 2);
+  require(up.choice.tile_tokens == down.choice.tile_tokens && joined <= up.problem.n && hidden <= down.problem.n,
+          "the experts' projections do not fit each other");
+  const void* const input = checked_data<void>(x, "the input", int64_t(tokens) * hidden * 2, device, 2);
+  const Tensor rows = allocate(x, {pairs}, ScalarType::Int);
+  const Routing routing{
+      checked_data<void>(index, "the index", pairs * (is_wide ? 8 : 4), device, 4),
+      is_wide,
+      {checked_data<void>(weights, "the weights", pairs * size_of(weights_type), device, 2), weights_type},
+      tokens,
+      pairs / tokens,
+      int(count),
+      static_cast<int*>(rows.data_ptr())};
+  const Gate gate{Activation(activation), GateOrder(order), float(limit), float(alpha), float(offset), weighs_inputs};
+  const ExpertSteps steps{routing, gate, type, device, current_stream(device)};
+
+  steps.route(up.problem, down.problem);
+  Tensor products =
+      up.run(x, steps.stream, [&](Rows out) { steps.spread({const_cast<void*>(input), hidden, hidden}, out); });
+  products = down.run(x, steps.stream,
+                      [&](Rows out) { steps.activate({products.data_ptr(), joined, up.problem.n}, up.bias, out); });
+  steps.combine({products.data_ptr(), hidden, down.problem.n}, down.bias, {y.data_ptr(), hidden, hidden});
   return y;
 }
 
@@ -302,6 +404,7 @@ std::vector<int64_t> rehearse(const std::string& layout_text, int64_t m, const s
 
 STABLE_TORCH_LIBRARY_IMPL(qlinear, CUDA, library) {
   library.impl("linear", TORCH_BOX(&linear));
+  library.impl("experts", TORCH_BOX(&experts));
   library.impl("planned_scaled_mm", TORCH_BOX(&scaled_mm));
 }
 

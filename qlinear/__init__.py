@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from qlinear.api import quantize_model
 from qlinear.hf import require_transformers
 from qlinear.kernels.scaled_mm import scaled_mm
+from qlinear.layers.experts import QuantExperts
 from qlinear.layers.linear import QuantLinear
 from qlinear.plugins import register
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from qlinear.hf.quantizer import QuantizationConfig as QuantizationConfig
     from qlinear.offline.quantize import quantize_checkpoint as quantize_checkpoint
 
-__all__ = ["QuantLinear", "quantize_model", "scaled_mm"]
+__all__ = ["QuantExperts", "QuantLinear", "quantize_model", "scaled_mm"]
 # These need transformers, which is optional and slow to import.
 _WITH_TRANSFORMERS = {
     "accelerate": "acceleration.model",

@@ -22,6 +22,7 @@ struct Registration {
 struct Choice {
   Entry entry;
   Launch launch;
+  int tile_strips, tile_tokens;  // only in a plan for experts
 
   void run(const Problem& problem, int device, cudaStream_t stream) const {
     entry.run(problem, {launch.warps, launch.splits, launch.residents, launch.traits, device, stream});
@@ -29,6 +30,7 @@ struct Choice {
 };
 
 // `plan` lists "smallest_m instance warps splits residents" in rising order of M, with semicolons between.
+// One for experts counts pairs as M, and adds "tile_strips tile_tokens".
 // Text, because torch.compile passes a string through untouched and the dispatcher copies it cheaply.
 Choice look_up(const std::string& plan, Signature signature, int m, const DeviceTraits& traits);
 

@@ -95,6 +95,20 @@ struct ActivationRule {
   const float* range;  // the scale and zero point of Scope::kStatic
 };
 
+struct alignas(16) Tile {
+  int strip;         // the first strip of channels
+  int token;         // the first token
+  int expert_strip;  // where its expert starts in the weight; 0 in a dense layer
+  int tokens;        // at most this many are real
+};
+
+// For experts: the tiles that have work, as an earlier kernel of the stream lists them. See experts.h.
+struct RoutedTiles {
+  Tile* list;  // null for a dense layer
+  int* count;
+  int strips, tokens;  // of each
+};
+
 // y[m, n] = x[m, k] * weight[n, k]^T + bias[n]
 struct Problem {
   Operand x;
@@ -111,6 +125,7 @@ struct Problem {
   void* y;          // contiguous
   int m, n;
   int strips, steps;
+  RoutedTiles routed;  // with these, n and strips are one expert's
 };
 
 // What a launcher would ask of an SM.

@@ -229,7 +229,7 @@ void quantize_activations(Problem& problem, Form form, uint8_t* scratch, int dev
   Job job{x, rule, form, layout.padded_columns};
   // The GEMM can start only when this kernel has, and memory would idle until then.
   const DeviceTraits& traits = device_traits(device);
-  if (traits.hopper && x.rows <= traits.sm_count) job.head = WeightHead(problem);
+  if (traits.hopper && x.rows <= traits.sm_count && !problem.routed.list) job.head = WeightHead(problem);
   job.codes = scratch;
   job.scales = reinterpret_cast<float*>(scratch + layout.scales);
   job.offsets = rule.asymmetric && form != Form::kWide ? reinterpret_cast<float*>(scratch + layout.offsets) : nullptr;

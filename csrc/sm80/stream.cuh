@@ -47,10 +47,14 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
 
   // Set-up: ask for the first weights while the previous kernel is still running.
   release_next_kernel();
-  if (blockIdx.x >= tiles.count()) return hold_place();
+  if (blockIdx.x >= tiles.most()) return hold_place();
+  if (tiles.is_routed()) {
+    await_previous_kernel();
+    if (blockIdx.x >= tiles.count()) return;
+  }
   const int lane = threadIdx.x % 32, warp = kept_uniform(threadIdx.x / 32), warps = blockDim.x / 32;
   const Tile tile = tiles[blockIdx.x];
-  const int rows = min(C::kTokens, problem.m - tile.token);
+  const int rows = min(min(C::kTokens, tile.tokens), problem.m - tile.token);
   Ledger* const ledgers = reinterpret_cast<Ledger*>(shared + warps * shape.warp_bytes);
   WarpRing<C> ring(problem, shape, shared + warp * shape.warp_bytes, ledgers[warp], tile, warp, warps, lane);
   typename C::Input input(problem, shape, shared, {tile.token, rows, warp, warps, lane});
@@ -128,7 +132,7 @@ void launch_config(const Problem& problem, const Launch& launch) {
   shape.x_offset = shape.stages * shape.stage_bytes;
   shape.warp_bytes = shape.x_offset + x_bytes;
 
-  const Grid grid{tiles.count(), launch.warps * 32, launch.warps * shape.warp_bytes + fixed_bytes};
+  const Grid grid{tiles.most(), launch.warps * 32, launch.warps * shape.warp_bytes + fixed_bytes};
   if (launch.rehearsal) return launch.rehearsal->record(shape.stages, grid.shared_bytes);
   launch_kernel<kernel<C>>(spread_evenly(grid, launch.residents, launch.traits), launch.device, launch.stream, problem,
                            tiles, shape);

@@ -47,7 +47,7 @@ class WarpRing {
         warps_(warps),
         lane_(lane),
         step_(warp),
-        strip_(tile.strip),
+        strip_(tile.expert_strip + tile.strip),
         strips_(min(C::kStrips, problem.strips - tile.strip)) {
     if constexpr (kBulk) {
       if (cute::elect_one_sync()) {

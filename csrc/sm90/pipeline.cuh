@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
       barriers.sums_arrived.init(1);
       barriers.sums_arrived.arrive_and_expect_tx(
           SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps, Body::kFours));
-    } else if (warp == 5) {
+    } else if (warp == 5 && !schedule.tiles.is_routed()) {
       const Tile tile = schedule.tiles[worker];
       if (problem.plain.data != nullptr)
         cute::prefetch_tma_descriptor(inputs.weight.map_at(tile.strip * kStripChannels));
@@ -161,6 +161,10 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
   if (schedule.splits > 1) cute::cluster_arrive_relaxed();
   __syncthreads();
   if (schedule.splits > 1) cute::cluster_wait();
+  if (schedule.tiles.is_routed()) {
+    await_previous_kernel();
+    if (worker >= schedule.tiles.count()) return;
+  }
 
   if (warp >= schedule.warps) {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
@@ -205,8 +209,8 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
 
   Schedule schedule{tiles, launch.warps, Divisor(launch.splits)};
   // As few CTAs as finish in the same number of rounds.
-  schedule.workers =
-      launch.splits > 1 ? tiles.count() : ceil_div(tiles.count(), ceil_div(tiles.count(), traits.sm_count));
+  schedule.workers = launch.splits > 1 ? tiles.most() : ceil_div(tiles.most(), ceil_div(tiles.most(), traits.sm_count));
+  if (tiles.is_routed() && launch.splits == 1) schedule.workers = std::min(tiles.most(), traits.sm_count);
   schedule.stage_bytes = round_up(stage_bytes, 8 * kSwizzleBytes);
   schedule.uses_outbox = Body::kHasOutbox && problem.n % 8 == 0 && launch.splits == 1 && launch.warps == kOutboxWarps;
   const int scratch_bytes = schedule.uses_outbox ? Body::Outbox::kBytes : launch.warps * Body::kScratchBytes;
@@ -226,6 +230,7 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   Inputs inputs{Boxes(problem.x, tiles.tile_tokens, launch.device)};
   if (problem.plain.data != nullptr)
     inputs.weight = Boxes(problem.plain, tiles.tile_strips * kStripChannels, launch.device);
+  if (problem.plain.data != nullptr && tiles.is_routed()) inputs.weight.never_cut();
   if (schedule.uses_outbox) inputs.y = Body::Outbox::describe(problem, launch.device);
   // With over half its warps, whether a second CTA's registers fit is an accident of the build.
   const int residents = 2 * launch.warps > Body::kMaxWarps ? 1 : launch.residents;

@@ -32,6 +32,7 @@ struct Scaled {
   static constexpr int kScratchBytes = kSwapped ? 0 : Transposer::kBytes;
   using Outbox = hopper::Outbox<kMaxWarps * 16 * kPasses, kColumns>;
   static constexpr bool kHasOutbox = kShare != kAsNeeded && sizeof(Out) == 2;
+  static constexpr bool kMayBeRouted = sizeof(Out) == 2;  // only scaled_mm writes float32, and it would spill
   static constexpr int kRowsOffset = kColumns * kSwizzleBytes;
   // Unswapped, this many columns never straddle two blocks of weights, and so share a scale at each step.
   static constexpr int kRun = std::gcd(kColumns, 128);
@@ -56,15 +57,16 @@ struct Scaled {
     const CacheHint hint = kIsWeight ? cta.weight_hint() : CacheHint::EVICT_NORMAL;
 
     cta.produce(/*constant=*/kIsWeight && cta.problem.weight_is_constant, [&](Tile tile) {
-      const int first = kIsWeight ? tile.strip * kStripChannels : tile.token;
+      const int first = kIsWeight ? (tile.expert_strip + tile.strip) * kStripChannels : tile.token;
       const CUtensorMap* const map = boxes.map_at(first);
       const int bytes = boxes.bytes_at(first);
-      const float* sources[kPerLane];  // found once per tile: at every step, this would starve the consumers
+      const float* source = operand.scales.at(first, cta.first_step);
+      int offsets[kPerLane];  // found once per tile: at every step, this would starve the consumers
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
         if (i == 2 && scale_count <= 64) break;
         const int row = first + (lane + 32 * i) * (by_run ? kRun : 1);
-        sources[i] = operand.scales.at(min(row, operand.rows - 1), cta.first_step);
+        offsets[i] = operand.scales.at(min(row, operand.rows - 1), cta.first_step) - source;
       }
 
       return [=](int step, uint8_t* stage, Barrier& full) mutable {
@@ -76,9 +78,10 @@ struct Scaled {
 #pragma unroll
           for (int i = 0; i < kPerLane; ++i) {
             if (i == 2 && scale_count <= 64) break;
-            if (32 * i < from_lane) copy_float_async(reinterpret_cast<float*>(stage + scales_at) + 32 * i, sources[i]);
-            sources[i] += stride;
+            if (32 * i < from_lane)
+              copy_float_async(reinterpret_cast<float*>(stage + scales_at) + 32 * i, source + offsets[i]);
           }
+          source += stride;
         }
         cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
       };
@@ -192,12 +195,13 @@ struct Scaled {
     const TileOrder& tiles = cta.schedule.tiles;
     await_previous_kernel();
     RingCursor cursor;
-    for (int index = cta.first_tile; index < tiles.count(); index += cta.schedule.workers) {
-      const Tile tile = tiles[index];
-      const int channel = tile.strip * kStripChannels;
+    for (int index = cta.first_tile; index < (kMayBeRouted ? tiles.count() : tiles.most());
+         index += cta.schedule.workers) {
       float4 sums[kPasses][kOctets] = {};
       if constexpr (kSwapped) {
-        const SwappedWriter<Out> output(cta.problem, channel + first_row(warp, 0), tile.token, lane);
+        const Tile tile = tiles[index];
+        const SwappedWriter<Out> output(cta.problem, tile.strip * kStripChannels + first_row(warp, 0), tile.token,
+                                        lane);
         multiply_tile(sums, cta, cursor, warp, lane);
         if (!cta.reduce(sums, warp, lane)) return;
 #pragma unroll
@@ -205,8 +209,13 @@ struct Scaled {
       } else {
         multiply_tile(sums, cta, cursor, warp, lane);
         if (!cta.reduce(sums, warp, lane)) return;
-        const int row = first_row(warp, 0);
-        add_channel_terms(cta.problem, sums, tile.token + row, channel, lane);
+        // Found again here, and the tile at each use, since the main loop leaves no register to hold them.
+        const int row = first_row(kept_uniform(threadIdx.x / 32), 0), lane = kept(threadIdx.x % 32);
+        const auto this_tile = [&] { return kMayBeRouted ? tiles[index] : tiles.dense(index); };
+        if (has_channel_terms(cta.problem)) {
+          const Tile tile = this_tile();
+          add_channel_terms(cta.problem, sums, tile.token + row, tile.strip * kStripChannels, lane);
+        }
         if constexpr (kHasOutbox) {
           if (cta.schedule.uses_outbox) {
             Outbox::fill(warp, [&] { post_unswapped<Out, Outbox>(cta.scratch(), sums, row, lane); });
@@ -214,7 +223,8 @@ struct Scaled {
           }
         }
         const Transposer transposer(cta.scratch() + warp * kScratchBytes, lane);
-        store_unswapped<Out>(cta.problem, sums, transposer, tile.token + row, channel, lane);
+        const Tile tile = this_tile();
+        store_unswapped<Out>(cta.problem, sums, transposer, tile.token + row, tile.strip * kStripChannels, lane);
       }
     }
   }

@@ -83,11 +83,14 @@ class Transposer {
   uint4 *written_, *read_;
 };
 
+__device__ inline bool has_channel_terms(const Problem& problem) {
+  return problem.bias_type != DType::kNone || problem.token_offsets != nullptr;
+}
+
 // Rows are tokens, and a lane's passes lie 64 apart.
 template <int kPasses, int kOctets>
 __device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], int first_token,
                                          int first_channel, int lane) {
-  if (problem.bias_type == DType::kNone && problem.token_offsets == nullptr) return;
   const int token = first_token + lane / 4, channel = first_channel + lane % 4 * 2;
   float2 offsets[kPasses];
 #pragma unroll

@@ -30,12 +30,12 @@ struct TiledBody {
     const CacheHint hint = cta.weight_hint();
     cta.produce(/*constant=*/true, [&](Tile tile) {
       const int strips = min(cta.schedule.warps, cta.problem.strips - tile.strip);
+      const int first = tile.expert_strip + tile.strip;
       const int code_bytes = strips * Codes::kBlockBytes, group_bytes = strips * weight.block_group_bytes();
       return [=, &cta, &weight](int step, uint8_t* stage, Barrier& full) {
         full.arrive_and_expect_tx(code_bytes + group_bytes);
-        copy_bulk(stage + kCodesOffset, weight.codes_at(step, tile.strip), code_bytes, full, hint);
-        copy_bulk(stage + groups_offset(cta.schedule.warps), weight.groups_at(step, tile.strip), group_bytes, full,
-                  hint);
+        copy_bulk(stage + kCodesOffset, weight.codes_at(step, first), code_bytes, full, hint);
+        copy_bulk(stage + groups_offset(cta.schedule.warps), weight.groups_at(step, first), group_bytes, full, hint);
       };
     });
   }

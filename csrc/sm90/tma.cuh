@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <climits>
 
 #include "common/bulk_copy.cuh"
 #include "common/device.h"
@@ -67,6 +68,9 @@ struct Boxes {
     if (rows > tile_rows && rows % tile_rows != 0)
       last = make_tensor_map(operand, rows % tile_rows, kSwizzleBytes, device);
   }
+
+  // For tiles that start at any row, as those of experts do. Every box is then whole.
+  void never_cut() { tile_rows = std::min(rows, tile_rows), rows = INT_MAX; }
 
   __device__ const CUtensorMap* map_at(int row) const { return row > 0 && rows - row < tile_rows ? &last : &first; }
   __device__ int bytes_at(int row) const { return min(rows - row, tile_rows) * kSwizzleBytes; }

@@ -75,7 +75,8 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
   __device__ static void consume(const Context& cta, int warp, int lane) {
     const TileOrder& tiles = cta.schedule.tiles;
     const auto load_exponents = [&](int index) {
-      const int strip = min(tiles[min(index, tiles.count() - 1)].strip + warp, cta.problem.strips - 1);
+      const Tile tile = tiles[min(index, tiles.count() - 1)];
+      const int strip = tile.expert_strip + min(tile.strip + warp, cta.problem.strips - 1);
       return reinterpret_cast<const uint16_t*>(cta.problem.tiled.exponents)[strip * kStripChannels / 2 + lane / 4];
     };
     uint32_t next_exponents = load_exponents(cta.first_tile);  // two, in one register

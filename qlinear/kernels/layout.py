@@ -72,6 +72,15 @@ class PackedWeight(NamedTuple):
         """K, or more where act-order pads it."""
         return self.layout.k if self.columns is None else len(self.columns)
 
+    def rows(self, start: int, stop: int) -> "PackedWeight":
+        """A view that `unpack` takes, from a row that starts a strip and a block, unless there is only one block."""
+        layout = self.layout
+        unit = STRIP if layout.tiled else layout.block_rows
+        units = slice(start // unit, -(-stop // unit))
+        codes = self.codes[:, units] if layout.tiled else self.codes[start:stop]
+        groups = self.groups[:, units] if layout.tiled else self.groups[units]
+        return self._replace(codes=codes, groups=groups, layout=layout._replace(n=stop - start))
+
     def static_range(self) -> StaticRange | None:
         return None if self.input_range is None else StaticRange(*self.input_range.view(torch.float32).tolist())
 

@@ -1,6 +1,5 @@
 """Backward through a quantized layer, whose weight is frozen and never whole as floats."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,12 +62,7 @@ def _row_chunks(packed: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
     height = unit * max(1, CHUNK_ELEMENTS // (unit * layout.k))
     for start in range(0, layout.n, height):
         stop = min(start + height, layout.n)
-        rows, units = slice(start, stop), slice(start // unit, math.ceil(stop / unit))
-        if layout.tiled:
-            codes, groups = packed.codes[:, units], packed.groups[:, units]
-        else:
-            codes, groups = packed.codes[rows], packed.groups if one_block else packed.groups[units]
-        yield rows, packed._replace(codes=codes, groups=groups, layout=layout._replace(n=stop - start))
+        yield slice(start, stop), packed.rows(start, stop)
 
 
 # The compiler must not see inside: it would unroll the chunks, and be free to expand them all at once.

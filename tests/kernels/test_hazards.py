@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from expert_blocks import Block
 from helpers import every_instance, make_case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -46,3 +47,16 @@ def test_an_sm_takes_tile_after_tile(scheme):
     for kernel in kernels:
         case.layer.force_kernel(kernel.name)
         case.check(x, label=kernel.name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("scheme", "gate"),
+    [("w4a16", {}), ("w4a8-int8", {"order": "ungated"}), ("fp8-block", {"weighs_inputs": True}), ("fp8-tensor", {})],
+)
+def test_edges_of_experts(scheme, gate):
+    block = Block.random(scheme, 3, 203, 77, "cuda", gate, bias=FP32)
+    x, index, factors = block.routing(11, 3)
+    index[::3, 1], index[1::3, 2] = -1, 3
+    for names in block.every_kernel(lambda kernels: [kernels[0], kernels[-1]]):
+        block.check(x, index, factors, label=names)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import SCHEMES, make_case
-from qlinear.kernels import ops, plan
+from qlinear.kernels import expert_plans, ops, plan
 from qlinear.kernels.catalog import H100, Gpu, footprint, shape_of, usable_kernels
 from qlinear.kernels.families import FAMILIES
 from qlinear.kernels.heuristic import choose_kernels
@@ -155,3 +155,18 @@ def test_wide_layers_leave_no_room_for_their_ctas_to_pile_up_behind_the_quantize
     for m in (32, 48, 64):
         kernel = plan.look_up(choose_kernels(H100, weight), m)
         assert kernel.tiles(weight, m) <= H100.sm_count or footprint(kernel, H100, weight, m).residents == 1
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_experts_get_two_kernels_with_one_tile_of_tokens(gpu, scheme):
+    up, down = (shape_of(layout_of(scheme, n, k), k, gpu) for n, k in ((1536, 2048), (2048, 768)))
+    choices = expert_plans.choose(gpu, up, down, 128)
+    assert choices[0].pairs == 1 and all(one.up.tokens == one.down.tokens for one in choices)
+    assert choices[0].up.tokens <= 16 < choices[-1].up.tokens
+
+
+@pytest.mark.parametrize(("pairs", "experts", "tokens"), [(8, 128, 8), (1024, 128, 8), (4096, 64, 64), (8192, 8, 256)])
+def test_the_expected_tiles_are_those_of_random_routings(pairs, experts, tokens):
+    counts = [torch.randint(experts, (pairs,)).bincount() for _ in range(50)]
+    mean = sum(float((one / tokens).ceil().sum()) for one in counts) / len(counts)
+    assert expert_plans.token_tiles(pairs, experts, tokens) == pytest.approx(mean, rel=0.06)
