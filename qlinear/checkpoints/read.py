@@ -103,11 +103,12 @@ def fetcher(name: str, hub: dict[str, Any]) -> Fetch:
         try:
             return Path(hf_hub_download(name, file, **file_keywords(hub)))
         except (OSError, ValueError) as error:
-            # Offline, the cache cannot tell a file that does not exist from one that was never asked for.
             place = str(Path(hub.get("subfolder") or "", file))
-            known = try_to_load_from_cache(name, place, hub.get("cache_dir"), hub.get("revision"))
+            cached = try_to_load_from_cache(name, place, hub.get("cache_dir"), hub.get("revision"))
+            on_record_as_absent = not isinstance(cached, str | None)
+            # Offline, the cache cannot tell a file that does not exist from one that was never asked for.
             absent = RemoteEntryNotFoundError if file == "config.json" else EntryNotFoundError
-            if isinstance(error, absent) or not isinstance(known, str | None):  # the last: it is on record as absent
+            if isinstance(error, absent) or on_record_as_absent:
                 return None
             raise OSError(f"{name} is not a folder, and {file} cannot be had from the hub: {error}") from error
 
