@@ -16,7 +16,7 @@ from qlinear.models.targets import select_layers
 def quantize_model(
     model: nn.Module, scheme: Config = "w4a16", *, skip: Patterns = (), include: Patterns = (), **options: Any
 ) -> Report:
-    """Replaces the nn.Linear, Conv1D and MoE experts of `model` with QuantLinear, in place.
+    """Replaces the nn.Linear and Conv1D layers of `model` with QuantLinear, and its MoE experts with QuantExperts.
 
     Of a transformers model it takes the blocks. The head, vision towers and MoE routers stay float unless named.
 

@@ -66,7 +66,7 @@ def expert_gate(module: Any) -> Any:
 
 
 def post_expert_norm(module: Any, y: Tensor, experts: Tensor) -> Tensor:
-    return module._apply_post_expert_norm(y, experts) if getattr(module, "has_post_expert_norm", False) else y
+    return module._apply_post_expert_norm(y, experts)  # type: ignore[no-any-return]
 
 
 def peft_targets(tuner: Any, config: Any, name: str) -> bool:

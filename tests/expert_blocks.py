@@ -63,10 +63,11 @@ class Block:
 
         def project(rows, side):
             rows = rows.to(x.dtype)
-            rows = fake_quantize(rows, kind, scope) if kind and not runs_weight_only(self.scheme, x.device) else rows
             products = rows.new_zeros(len(rows), self.weights[side].shape[1], dtype=torch.float64)
             for expert in chosen.unique():
-                products[chosen == expert] = rows[chosen == expert].double() @ self.weights[side][expert].T
+                own = rows[chosen == expert]
+                own = fake_quantize(own, kind, scope) if kind and not runs_weight_only(self.scheme, x.device) else own
+                products[chosen == expert] = own.double() @ self.weights[side][expert].T
             return products.to(x.dtype).double() + (0 if self.biases[side] is None else self.biases[side][chosen])
 
         before, order = self.gate.get("weighs_inputs"), self.gate.get("order")
@@ -92,14 +93,13 @@ class Block:
         return found
 
     def every_kernel(self, chosen=lambda kernels: kernels):
-        """Forces each kernel that can take routed tiles, on either side. Yields the two names."""
-        gpu, *shapes = self.layer._target()
-        sides = [expert_plans.routable_kernels(gpu, shape) for shape in shapes]
-        shared = sides[0].keys() & sides[1].keys()
-        assert shared
-        for tokens in shared:
-            ups, downs = (chosen(side[tokens]) for side in sides)
-            for turn in range(max(len(ups), len(downs))):
-                pair = ups[turn % len(ups)], downs[turn % len(downs)]
-                self.layer._plans = [expert_plans.encode([(1, kernel)]) for kernel in pair]
-                yield [kernel.name for kernel in pair]
+        """Forces the direct launches, and then each kernel that can take routed tiles, on either side."""
+        projections, self.layer._most_direct_pairs = self.layer.projections(), 10**6
+        yield ["direct"]
+        self.layer._most_direct_pairs = 0
+        ups, downs = (chosen(expert_plans.routable_kernels(*one.target())) for one in projections)
+        for turn in range(max(len(ups), len(downs))):
+            pair = ups[turn % len(ups)], downs[-1 - turn % len(downs)]
+            for projection, kernel in zip(projections, pair, strict=True):
+                projection.force(kernel)
+            yield [kernel.name for kernel in pair]

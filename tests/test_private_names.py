@@ -150,7 +150,6 @@ def test_only_a_stack_of_experts_has_a_gate():
     expected = torch.nn.functional.silu(joined[:, :4]) * joined[:, 4:]
     assert torch.equal(private_names.expert_gate(mlp.experts)(joined), expected)
     assert private_names.expert_gate(mlp) is None
-    assert private_names.post_expert_norm(mlp.experts, joined, torch.zeros(3)) is joined
 
 
 def test_the_norm_after_the_experts_is_applied_where_there_is_one():

@@ -64,24 +64,22 @@ struct Quantizer {
   float scale, zero, reciprocal;
 
   // Without branches or the library's division, since at decode the next kernel waits for every instruction here.
-  __device__ Quantizer(const ActivationRule& rule, Extent<T> extent) : type(rule.type) {
+  __device__ Quantizer(const ActivationRule& rule, Extent<T> extent, int owner = 0) : type(rule.type) {
     const float2 reach = widen(extent.both);
     const float span = rule.asymmetric ? reach.x + reach.y : fmaxf(reach.x, reach.y);
     const float levels = type == DType::kE4m3 ? 448.0f : rule.asymmetric ? 255.0f : 127.0f;
     const bool fixed = rule.scope == Scope::kStatic;
-    const float2 range = fixed ? *reinterpret_cast<const float2*>(rule.range) : float2{};
+    const float2 range = fixed ? reinterpret_cast<const float2*>(rule.range)[owner] : float2{};
     scale = fixed ? range.x : fmaxf(quotient(span, levels, inverse(levels)), FLT_MIN);
     if (fixed ? isnan(span) : !(span <= FLT_MAX)) scale = NAN;  // with a static scale, infinities just saturate
     reciprocal = inverse(scale);
     zero = !fixed && rule.asymmetric ? rintf(quotient(reach.y, scale, reciprocal)) - 128.0f : range.y;
   }
 
-  // Eight values as four pairs of 8-bit codes, each in the low half of a word.
-  __device__ uint4 codes(const uint4& eight) const {
-    if (type == DType::kE4m3) return convert(eight, [](float2 values) -> uint32_t { return to_e4m3(values); });
-    return convert(eight, [&](float2 values) {
-      return __byte_perm(as_bits(to_int8(values.x)), as_bits(to_int8(values.y)), 0x40);
-    });
+  // Eight values as 8-bit codes.
+  __device__ uint2 bytes(const uint4& eight) const {
+    const uint4 pairs = codes(eight);
+    return {__byte_perm(pairs.x, pairs.y, 0x5410), __byte_perm(pairs.z, pairs.w, 0x5410)};
   }
 
   // Eight values as codes less the zero point, in the type that they came in.
@@ -98,6 +96,14 @@ struct Quantizer {
   }
 
  private:
+  // Four pairs of codes, each in the low half of a word.
+  __device__ uint4 codes(const uint4& eight) const {
+    if (type == DType::kE4m3) return convert(eight, [](float2 values) -> uint32_t { return to_e4m3(values); });
+    return convert(eight, [&](float2 values) {
+      return __byte_perm(as_bits(to_int8(values.x)), as_bits(to_int8(values.y)), 0x40);
+    });
+  }
+
   template <typename Encode>
   __device__ uint4 convert(const uint4& eight, Encode encode) const {
     return {encode(divide(eight.x)), encode(divide(eight.y)), encode(divide(eight.z)), encode(divide(eight.w))};

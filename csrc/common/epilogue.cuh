@@ -5,6 +5,7 @@
 // sector and no transpose through shared memory is needed.
 #pragma once
 
+#include "common/launch.cuh"
 #include "common/pairs.cuh"
 
 namespace qlinear {
@@ -49,7 +50,7 @@ class OutputWriter {
         bias_{{problem, channel_}, {problem, channel_ + 1}} {
     // Only the first warp asks: prefetches are not merged, and thousands for one line would queue for microseconds.
     if (problem.x.scales.data != nullptr && 8 * threadIdx.x < min(kMaxTileTokens, problem.m - first_token)) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(problem.x.scales.data + first_token + 8 * lane));
+      prefetch_line(problem.x.scales.data + first_token + 8 * lane);
     }
   }
 
@@ -67,10 +68,11 @@ class OutputWriter {
     }
   }
 
+  // Of the tokens before `end`.
   template <int kPairs>
-  __device__ void store(int offset, const Pair<T> (&pairs)[kPairs]) const {
+  __device__ void store(int offset, int end, const Pair<T> (&pairs)[kPairs]) const {
     const int token = token_ + offset;
-    const int rows = channel_ < problem_.n ? problem_.m - token : 0;
+    const int rows = channel_ < problem_.n ? end - token : 0;
     const auto for_each_row = [&](auto write) {
       T* out = static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_;
 #pragma unroll

@@ -38,6 +38,8 @@ __device__ inline void hold_place() {
   __nanosleep(1000);
 }
 
+__device__ inline void prefetch_line(const void* data) { asm volatile("prefetch.global.L1 [%0];" ::"l"(data)); }
+
 // The CTA's dynamic shared memory. Call it once, with the whole warp: without the shuffle, the compiler
 // recomputes the address from a slow special register inside every loop.
 __device__ inline uint8_t* shared_memory() {

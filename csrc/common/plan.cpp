@@ -50,7 +50,7 @@ Choice look_up(const std::string& plan, Signature signature, int m, const Device
   const auto next_number = [&] { return int(std::strtol(cursor, &cursor, 10)); };
   const Launch launch{next_number(), next_number(), next_number(), traits};
   require(launch.warps > 0 && launch.splits > 0 && launch.residents > 0, "malformed plan");
-  return {found->second, launch, next_number(), next_number()};
+  return {found->second, launch, next_number(), next_number(), next_number(), next_number()};
 }
 
 }  // namespace qlinear

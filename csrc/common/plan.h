@@ -22,7 +22,7 @@ struct Registration {
 struct Choice {
   Entry entry;
   Launch launch;
-  int tile_strips, tile_tokens;  // only in a plan for experts
+  int tile_strips, tile_tokens, granule, alignment;  // only in a plan for experts; see RoutedTiles and Routing
 
   void run(const Problem& problem, int device, cudaStream_t stream) const {
     entry.run(problem, {launch.warps, launch.splits, launch.residents, launch.traits, device, stream});
@@ -30,7 +30,7 @@ struct Choice {
 };
 
 // `plan` lists "smallest_m instance warps splits residents" in rising order of M, with semicolons between.
-// One for experts counts pairs as M, and adds "tile_strips tile_tokens".
+// One for experts counts pairs as M, and adds the four last numbers of a Choice.
 // Text, because torch.compile passes a string through untouched and the dispatcher copies it cheaply.
 Choice look_up(const std::string& plan, Signature signature, int m, const DeviceTraits& traits);
 

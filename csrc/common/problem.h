@@ -16,6 +16,7 @@ constexpr int kStepColumns = 128;
 constexpr int kMinGroupColumns = 32;
 constexpr int kMaxGroupsPerStep = kStepColumns / kMinGroupColumns;
 constexpr int kMaxTileTokens = 256;
+constexpr int kRoutedBoxTokens = 32;  // the rows of an expert's tile that an outbox writes at a time, real or not
 constexpr int kMaxGroupBytes = 2 * kStripChannels * sizeof(float);
 
 // These are mirrored in qlinear/number_types.py and qlinear/kernels/layout.py, and their numbers are stored.
@@ -93,20 +94,32 @@ struct ActivationRule {
   Scope scope;
   bool asymmetric;
   const float* range;  // the scale and zero point of Scope::kStatic
+  // For experts, each of which is a layer with a range, or a scale of Scope::kTensor, of its own.
+  const int* owners;        // [rows]; anything in a row that no pair has
+  uint32_t* owner_extents;  // zeroed, for Scope::kTensor
+  unsigned last_owner;
+
+  __device__ int owner_of(int row) const {
+    return owners == nullptr ? 0 : unsigned(owners[row]) <= last_owner ? owners[row] : 0;
+  }
 };
 
 struct alignas(16) Tile {
   int strip;         // the first strip of channels
   int token;         // the first token
   int expert_strip;  // where its expert starts in the weight; 0 in a dense layer
-  int tokens;        // at most this many are real
+  int end;           // tokens from here on are not its to write
 };
 
-// For experts: the tiles that have work, as an earlier kernel of the stream lists them. See experts.h.
+// For experts: the tiles that have work, as an earlier kernel of the stream lists them. See experts/steps.h.
 struct RoutedTiles {
   Tile* list;  // null for a dense layer
   int* count;
   int strips, tokens;  // of each
+  int granule;         // an expert's rows are shared among its tiles in runs of this many
+  int token_tiles;     // under the worst routing
+  bool is_early;       // whether the list is complete before this kernel can start
+  bool reads_once;     // whether an expert will usually fill only one tile of tokens
 };
 
 // y[m, n] = x[m, k] * weight[n, k]^T + bias[n]

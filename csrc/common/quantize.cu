@@ -69,14 +69,19 @@ __global__ void __launch_bounds__(kSurveyThreads) survey_kernel(const __grid_con
     const uint16_t* const x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
     const Extent<T> extent = share_in_cta(survey_row<T, 4>(x, job.x.columns), of_warps);
     if (extent.finite()) total.both = __hmax2(total.both, extent.both);
+    if (job.rule.owners != nullptr && extent.finite() && threadIdx.x == 0) {  // whose scales are symmetric
+      const Pair<T> reach = __habs2(__hmax2(broadcast(extent.both, 0), broadcast(extent.both, 1)));
+      atomicMax(job.rule.owner_extents + job.rule.owner_of(row), as_bits(reach));
+    }
     __syncthreads();
   }
   if (threadIdx.x == 0) job.extents[blockIdx.x] = as_bits(total.both);
 }
 
 template <typename T>
-__device__ Extent<T> surveyed_extent(const Job& job) {
+__device__ Extent<T> surveyed_extent(const Job& job, int row) {
   __shared__ uint32_t of_warps[32];
+  if (job.rule.owners != nullptr) return {as_pair<T>(job.rule.owner_extents[job.rule.owner_of(row)])};
   Extent<T> whole;
 #pragma unroll 1
   for (int i = threadIdx.x; i < job.surveyors; i += blockDim.x)
@@ -112,15 +117,11 @@ __device__ void store_codes(const Job& job, int row, int column, const Quantizer
     }
     return;
   }
-  const auto eight_bytes = [&](const uint4& piece) {
-    const uint4 pairs = quantizer.codes(piece);
-    return uint2{__byte_perm(pairs.x, pairs.y, 0x5410), __byte_perm(pairs.z, pairs.w, 0x5410)};
-  };
 #pragma unroll
   for (int i = 0; i < kPieces; i += 2) {
-    const uint2 near = eight_bytes(pieces[i]);
+    const uint2 near = quantizer.bytes(pieces[i]);
     uint2 far;
-    if constexpr (kPieces > 1) far = eight_bytes(pieces[i + 1]);
+    if constexpr (kPieces > 1) far = quantizer.bytes(pieces[i + 1]);
     else far = {__shfl_xor_sync(~0u, near.x, 1), __shfl_xor_sync(~0u, near.y, 1)};  // the even lane stores both
     // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
     const uint4 shuffled = {__byte_perm(near.x, far.x, 0x5140), __byte_perm(near.x, far.x, 0x7362),
@@ -163,10 +164,10 @@ __global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constan
     extent.template share<Held::kLanesPerStep>();
   } else {
     extent = share_in_cta(extent, of_warps);
-    if (job.rule.scope == Scope::kTensor && extent.finite()) extent = surveyed_extent<T>(job);
+    if (job.rule.scope == Scope::kTensor && extent.finite()) extent = surveyed_extent<T>(job, row);
   }
 
-  const Quantizer<T> quantizer(job.rule, extent);
+  const Quantizer<T> quantizer(job.rule, extent, kPerGroup ? 0 : job.rule.owner_of(row));
   if (kPerGroup ? column % kStepColumns == 0 && columns_left > 0 : column == 0) {
     job.scales[int64_t(unsigned(column) / kStepColumns) * job.x.rows + row] = quantizer.scale;
     if (!kPerGroup && job.offsets != nullptr) job.offsets[row] = quantizer.zero * quantizer.scale;

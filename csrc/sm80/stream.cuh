@@ -38,6 +38,27 @@ struct Config {
   static_assert(!kFused || kOctets == 1, "QuantizedInput keeps at most 8 rows");
 };
 
+// The main loop, once the first fetches are under way.
+template <typename C>
+__device__ inline void multiply_steps(float4 (&sums)[C::kStrips][C::kOctets], const Problem& problem,
+                                      const RingShape& shape, WarpRing<C>& ring, typename C::Input& input,
+                                      Ledger* ledgers, Place place) {
+  const typename Activations<C>::Offsets x_offsets(input.base(), place.rows, place.lane);
+  const RecordReader reader(problem.tiled, place.lane);
+  if constexpr (C::kFused) input.quantize(ledgers);
+  RingCursor cursor;
+#pragma unroll 1
+  for (int step = place.warp; step < problem.steps; step += place.warps, cursor.advance(shape.stages)) {
+    ring.await(cursor);
+    const Activations<C> x(input.rows_at(step), x_offsets);
+    __syncwarp();
+    if (!C::kFused && step + place.warps < problem.steps) input.fetch();
+    multiply_step<C>(sums, ring.at(cursor.stage), x, input.scales_at(step), problem.tiled, reader, place.lane);
+    __syncwarp();
+    ring.fetch_weights(cursor.stage);
+  }
+}
+
 template <typename C>
 __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
     kernel(const __grid_constant__ Problem problem, const __grid_constant__ TileOrder tiles,
@@ -46,18 +67,16 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
   uint8_t* const shared = shared_memory();
 
   // Set-up: ask for the first weights while the previous kernel is still running.
-  release_next_kernel();
+  if (!tiles.awaits_list) release_next_kernel();
   if (blockIdx.x >= tiles.most()) return hold_place();
-  if (tiles.is_routed()) {
-    await_previous_kernel();
-    if (blockIdx.x >= tiles.count()) return;
-  }
+  if (tiles.is_routed() && !tiles.await_list(blockIdx.x)) return;
   const int lane = threadIdx.x % 32, warp = kept_uniform(threadIdx.x / 32), warps = blockDim.x / 32;
   const Tile tile = tiles[blockIdx.x];
-  const int rows = min(min(C::kTokens, tile.tokens), problem.m - tile.token);
+  const int rows = min(C::kTokens, tile.end - tile.token);
   Ledger* const ledgers = reinterpret_cast<Ledger*>(shared + warps * shape.warp_bytes);
   WarpRing<C> ring(problem, shape, shared + warp * shape.warp_bytes, ledgers[warp], tile, warp, warps, lane);
-  typename C::Input input(problem, shape, shared, {tile.token, rows, warp, warps, lane});
+  const Place place{tile.token, rows, warp, warps, lane};
+  typename C::Input input(problem, shape, shared, place);
   // Only one stage yet: replies reach an SM in order, so x would wait behind them all.
   ring.fetch_weights(0);
   ring.prefetch_weights(shape.stages - 1);
@@ -65,23 +84,8 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
   input.fetch();
   ring.fetch_weights(1, shape.stages - 1);
   const OutputWriter<T> output(problem, tile.strip + warp % C::kStrips, tile.token, lane);
-  const typename Activations<C>::Offsets x_offsets(input.base(), rows, lane);
-  const RecordReader reader(problem.tiled, lane);
-  if constexpr (C::kFused) input.quantize(ledgers);
-
-  // Main loop.
   float4 sums[C::kStrips][C::kOctets] = {};
-  RingCursor cursor;
-#pragma unroll 1
-  for (int step = warp; step < problem.steps; step += warps, cursor.advance(shape.stages)) {
-    ring.await(cursor);
-    const Activations<C> x(input.rows_at(step), x_offsets);
-    __syncwarp();
-    if (!C::kFused && step + warps < problem.steps) input.fetch();
-    multiply_step<C>(sums, ring.at(cursor.stage), x, input.scales_at(step), problem.tiled, reader, lane);
-    __syncwarp();
-    ring.fetch_weights(cursor.stage);
-  }
+  multiply_steps<C>(sums, problem, shape, ring, input, ledgers, place);
 
   // Epilogue: add the warps' sums, always in the same order.
   const auto slot = [&](int of_warp, int strip, int octet) -> float4& {
@@ -105,8 +109,15 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
     constexpr float kFactor = 1 / Centering<T, typename C::Codes>::kUnit;
     Pair<T> pairs[2];
     output.template round<1>(pairs, octet * 8, {total}, {kFactor, kFactor});
-    output.store(octet * 8, pairs);
+    output.store(octet * 8, tiles.end_of(blockIdx.x), pairs);
   }
+}
+
+template <typename C>
+RingShape ring_shape(const Problem& problem, int rows, int stages) {
+  const int group_bytes = C::Codes::kTiled ? problem.tiled.block_group_bytes() : kPlainRecordBytes;
+  const int stage_bytes = C::kCodeBytes + round_up(C::kStrips * group_bytes, 128);
+  return {stages, stage_bytes, stages * stage_bytes, stages * stage_bytes + (C::kFused ? 0 : rows * kRowBytes)};
 }
 
 template <typename C>
@@ -120,17 +131,13 @@ void launch_config(const Problem& problem, const Launch& launch) {
           "the stream kernel cannot take groups of this size");
   const TileOrder tiles(problem, C::kStrips, C::kTokens);
 
-  RingShape shape;
-  const int group_bytes = C::Codes::kTiled ? problem.tiled.block_group_bytes() : kPlainRecordBytes;
-  shape.stage_bytes = C::kCodeBytes + round_up(C::kStrips * group_bytes, 128);
-  const int rows = std::min(problem.m, C::kTokens), x_bytes = C::kFused ? 0 : rows * kRowBytes;
+  const int rows = std::min(problem.m, C::kTokens);
+  const RingShape empty = ring_shape<C>(problem, rows, /*stages=*/0);
   const int input_bytes = C::kFused ? problem.steps * QuantizedInput<typename C::Element>::step_bytes(rows) : 0;
   const int fixed_bytes = launch.warps * sizeof(Ledger) + input_bytes;
   const int budget = (launch.traits.shared_budget(launch.residents) - fixed_bytes) / launch.warps;
-  const int wanted = std::min((budget - x_bytes) / shape.stage_bytes, ceil_div(problem.steps, launch.warps));
-  shape.stages = std::clamp(wanted, 2, kMaxStages);
-  shape.x_offset = shape.stages * shape.stage_bytes;
-  shape.warp_bytes = shape.x_offset + x_bytes;
+  const int wanted = std::min((budget - empty.warp_bytes) / empty.stage_bytes, ceil_div(problem.steps, launch.warps));
+  const RingShape shape = ring_shape<C>(problem, rows, std::clamp(wanted, 2, kMaxStages));
 
   const Grid grid{tiles.most(), launch.warps * 32, launch.warps * shape.warp_bytes + fixed_bytes};
   if (launch.rehearsal) return launch.rehearsal->record(shape.stages, grid.shared_bytes);
@@ -138,16 +145,22 @@ void launch_config(const Problem& problem, const Launch& launch) {
                            tiles, shape);
 }
 
-template <typename T, typename Codes, Quantizer kQuantizer, int kChannels, int kTokens, int kMaxWarps>
-void launch_groups(const Problem& problem, const Launch& launch) {
+// Calls `launch` with the weight's groups per step, as a constant.
+template <typename Codes, typename Launcher>
+auto with_groups(const Problem& problem, Launcher launch) {
   static_assert(kMaxGroupsPerStep == 4, "every count of groups in a step needs its case here");
   if constexpr (Codes::kTiled) {
-    if (problem.tiled.groups_per_step == 2)
-      return launch_config<Config<T, Codes, kQuantizer, kChannels, kTokens, kMaxWarps, 2>>(problem, launch);
-    if (problem.tiled.groups_per_step == 4)
-      return launch_config<Config<T, Codes, kQuantizer, kChannels, kTokens, kMaxWarps, 4>>(problem, launch);
+    if (problem.tiled.groups_per_step == 2) return launch(std::integral_constant<int, 2>{});
+    if (problem.tiled.groups_per_step == 4) return launch(std::integral_constant<int, 4>{});
   }
-  launch_config<Config<T, Codes, kQuantizer, kChannels, kTokens, kMaxWarps, 1>>(problem, launch);
+  return launch(std::integral_constant<int, 1>{});
+}
+
+template <typename T, typename Codes, Quantizer kQuantizer, int kChannels, int kTokens, int kMaxWarps>
+void launch_groups(const Problem& problem, const Launch& launch) {
+  with_groups<Codes>(problem, [&](auto groups) {
+    launch_config<Config<T, Codes, kQuantizer, kChannels, kTokens, kMaxWarps, groups>>(problem, launch);
+  });
 }
 
 template <typename T, typename Codes, int kChannels, int kTokens, int kMaxWarps>

@@ -99,7 +99,8 @@ class WarpRing {
     const int code_bytes = strips_ * C::Codes::kBlockBytes, group_bytes = strips_ * weight.block_group_bytes();
     if constexpr (kBulk) {
       if (!cute::elect_one_sync()) return;
-      const CacheHint hint = problem_.m <= C::kTokens ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+      const bool reads_once = problem_.m <= C::kTokens || problem_.routed.reads_once;
+      const CacheHint hint = reads_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
       barriers_[stage].arrive_and_expect_tx(code_bytes + group_bytes);
       copy_bulk(at(stage), codes, code_bytes, barriers_[stage], hint);
       copy_bulk(at(stage) + C::kCodeBytes, groups, group_bytes, barriers_[stage], hint);

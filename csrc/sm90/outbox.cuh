@@ -25,13 +25,17 @@ __device__ inline void wait_at(int barrier, int warps) {
 // they need no register for a phase. Each warpgroup waits on its own, and so keeps its lead over the other.
 template <int kTokens, int kChannels>
 struct Outbox {
-  static constexpr int kBoxTokens = 64, kBoxChannels = std::gcd(kChannels, 64);
+  static constexpr int kBoxChannels = std::gcd(kChannels, 64);
   static constexpr int kRowBytes = 2 * kBoxChannels, kBytes = 2 * kTokens * kChannels;
   static constexpr int kFull = 1, kFirstEmpty = 2;
 
+  __host__ __device__ static int box_tokens(const Problem& problem) {
+    return problem.routed.list ? kRoutedBoxTokens : 64;
+  }
+
   static CUtensorMap describe(const Problem& problem, int device) {
     const Operand y{problem.y, DType::kFloat16, problem.m, problem.n, problem.n};
-    return make_tensor_map(y, kBoxTokens, kRowBytes, device);
+    return make_tensor_map(y, box_tokens(problem), kRowBytes, device);
   }
 
   // Steps of 8 tokens, and of whole boxes, add to a position. Steps of 8 channels within a box XOR it.
@@ -50,14 +54,14 @@ struct Outbox {
   }
 
   // So does the whole sending warp. The last tile has no loads to make way for.
-  __device__ static void send(const uint8_t* memory, const CUtensorMap& y, Tile tile, bool is_last) {
+  __device__ static void send(const uint8_t* memory, const CUtensorMap& y, Tile tile, int box_tokens, bool is_last) {
     for (int warpgroup = 0; warpgroup < kOutboxWarps / 4; ++warpgroup) arrive_at(kFirstEmpty + warpgroup, 4 + 1);
     wait_at(kFull, kOutboxWarps + 1);
     if (cute::elect_one_sync()) {
 #pragma unroll 1
       for (int channel = 0; channel < kChannels; channel += kBoxChannels) {
 #pragma unroll 1
-        for (int token = 0; token < kTokens; token += kBoxTokens) {
+        for (int token = 0; token < min(kTokens, tile.end - tile.token); token += box_tokens) {
           if (!is_last) cute::tma_store_wait<0>();
           cute::SM90_TMA_STORE_2D::copy(&y, memory + position(token, channel), tile.strip * kStripChannels + channel,
                                         tile.token + token);

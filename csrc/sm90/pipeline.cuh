@@ -5,6 +5,7 @@
 //
 //   kMaxWarps, kFours                    its size; kFours counts a lane's sums in fours
 //   kShare, kProducerRegisters           its share of the SM's registers, and what its producers keep of that
+//   kGranule                             if not 0, it multiplies only a tile's real tokens, in runs of this many
 //   kArrivals                            how often its producers arrive on a stage
 //   kScratchBytes                        shared memory for each consumer warp's epilogue
 //   Outbox, kHasOutbox                   what can take that memory's place, if the Body has a share; see outbox.cuh
@@ -73,7 +74,7 @@ struct Context {
   __device__ bool is_ready(RingCursor cursor) const { return barriers.full[cursor.stage].test_wait(cursor.phase); }
   __device__ void release(int stage) const { barriers.empty[stage].arrive(); }
   __device__ CacheHint weight_hint() const {
-    return schedule.tiles.weights_read_once() ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+    return schedule.tiles.weights_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
   }
 
   // Calls loader_for(tile)(step, stage, barrier) for every step of this CTA, as stages come free.
@@ -82,6 +83,7 @@ struct Context {
   __device__ void produce(bool constant, LoaderFor loader_for) const {
     RingCursor cursor;
     for (int index = first_tile; index < schedule.tiles.count(); index += schedule.workers) {
+      schedule.tiles.prefetch(index + schedule.workers);
       auto load = loader_for(schedule.tiles[index]);
       if (!constant) await_previous_kernel();
 #pragma unroll 1
@@ -96,7 +98,8 @@ struct Context {
   __device__ void send_tiles(const CUtensorMap& y) const {
     if (cute::elect_one_sync()) cute::prefetch_tma_descriptor(&y);
     for (int index = first_tile; index < schedule.tiles.count(); index += schedule.workers)
-      Outbox::send(scratch(), y, schedule.tiles[index], index + schedule.workers >= schedule.tiles.count());
+      Outbox::send(scratch(), y, schedule.tiles[index], Outbox::box_tokens(problem),
+                   index + schedule.workers >= schedule.tiles.count());
   }
 
   // Adds up the cluster's sums, if K is split. Returns whether this warp is the one to store them.
@@ -149,8 +152,8 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
       barriers.sums_arrived.init(1);
       barriers.sums_arrived.arrive_and_expect_tx(
           SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps, Body::kFours));
-    } else if (warp == 5 && !schedule.tiles.is_routed()) {
-      const Tile tile = schedule.tiles[worker];
+    } else if (warp == 5) {
+      const Tile tile = schedule.tiles.is_routed() ? Tile{} : schedule.tiles.dense(worker);
       if (problem.plain.data != nullptr)
         cute::prefetch_tma_descriptor(inputs.weight.map_at(tile.strip * kStripChannels));
       cute::prefetch_tma_descriptor(inputs.x.map_at(tile.token));
@@ -161,10 +164,7 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
   if (schedule.splits > 1) cute::cluster_arrive_relaxed();
   __syncthreads();
   if (schedule.splits > 1) cute::cluster_wait();
-  if (schedule.tiles.is_routed()) {
-    await_previous_kernel();
-    if (worker >= schedule.tiles.count()) return;
-  }
+  if (schedule.tiles.is_routed() && !schedule.tiles.await_list(worker)) return;
 
   if (warp >= schedule.warps) {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
@@ -207,10 +207,14 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
       launch.warps % 4 == 0 && launch.warps <= Body::kMaxWarps && launch.splits <= std::min(problem.steps, kMaxSplits),
       "bad launch of a wgmma kernel");
 
+  require(!tiles.is_routed() || problem.routed.granule == (Body::kGranule ? Body::kGranule : tiles.tile_tokens),
+          "the tiles were routed for another kernel");
+
   Schedule schedule{tiles, launch.warps, Divisor(launch.splits)};
   // As few CTAs as finish in the same number of rounds.
   schedule.workers = launch.splits > 1 ? tiles.most() : ceil_div(tiles.most(), ceil_div(tiles.most(), traits.sm_count));
-  if (tiles.is_routed() && launch.splits == 1) schedule.workers = std::min(tiles.most(), traits.sm_count);
+  if (tiles.is_routed() && launch.splits == 1)
+    schedule.workers = std::min(tiles.most(), traits.sm_count * launch.residents);
   schedule.stage_bytes = round_up(stage_bytes, 8 * kSwizzleBytes);
   schedule.uses_outbox = Body::kHasOutbox && problem.n % 8 == 0 && launch.splits == 1 && launch.warps == kOutboxWarps;
   const int scratch_bytes = schedule.uses_outbox ? Body::Outbox::kBytes : launch.warps * Body::kScratchBytes;
@@ -218,6 +222,7 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   const bool quantizes = problem.rule.type != DType::kNone;
   const int room = quantizes && launch.residents == 1 ? kQuantizerRoom : 0;
   schedule.release = quantizes ? release_for_quantizer<Body>(launch, problem.m > traits.sm_count) : Release::kAtStart;
+  if (tiles.is_routed()) schedule.release = tiles.awaits_list ? Release::kAtEnd : Release::kAtStart;  // see await_list
   const int ring_bytes =
       traits.shared_budget(launch.residents) - room - scratch_bytes - inbox_bytes - int(sizeof(Barriers));
   schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);
@@ -227,10 +232,10 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
                   schedule.barriers_offset + int(sizeof(Barriers)), launch.splits};
   if (launch.rehearsal) return launch.rehearsal->record(schedule.stages, grid.shared_bytes);
 
-  Inputs inputs{Boxes(problem.x, tiles.tile_tokens, launch.device)};
+  Inputs inputs{Boxes(problem.x, tiles.is_routed() ? problem.routed.granule : tiles.tile_tokens, launch.device)};
   if (problem.plain.data != nullptr)
     inputs.weight = Boxes(problem.plain, tiles.tile_strips * kStripChannels, launch.device);
-  if (problem.plain.data != nullptr && tiles.is_routed()) inputs.weight.never_cut();
+  if (tiles.is_routed()) inputs.x.never_cut(), inputs.weight.never_cut();
   if (schedule.uses_outbox) inputs.y = Body::Outbox::describe(problem, launch.device);
   // With over half its warps, whether a second CTA's registers fit is an accident of the build.
   const int residents = 2 * launch.warps > Body::kMaxWarps ? 1 : launch.residents;

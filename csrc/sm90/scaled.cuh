@@ -28,6 +28,7 @@ struct Scaled {
   // Each producer's lanes arrive when their scales have, and one also as it announces the box. Those asynchronous
   // arrivals could overtake a bare announcement, and complete the stage too early.
   static constexpr int kArrivals = 2 * (32 + 1);
+  static constexpr int kGranule = 0;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kScratchBytes = kSwapped ? 0 : Transposer::kBytes;
   using Outbox = hopper::Outbox<kMaxWarps * 16 * kPasses, kColumns>;
@@ -199,9 +200,7 @@ struct Scaled {
          index += cta.schedule.workers) {
       float4 sums[kPasses][kOctets] = {};
       if constexpr (kSwapped) {
-        const Tile tile = tiles[index];
-        const SwappedWriter<Out> output(cta.problem, tile.strip * kStripChannels + first_row(warp, 0), tile.token,
-                                        lane);
+        const SwappedWriter<Out> output(cta.problem, tiles[index], first_row(warp, 0), lane);
         multiply_tile(sums, cta, cursor, warp, lane);
         if (!cta.reduce(sums, warp, lane)) return;
 #pragma unroll
@@ -212,10 +211,7 @@ struct Scaled {
         // Found again here, and the tile at each use, since the main loop leaves no register to hold them.
         const int row = first_row(kept_uniform(threadIdx.x / 32), 0), lane = kept(threadIdx.x % 32);
         const auto this_tile = [&] { return kMayBeRouted ? tiles[index] : tiles.dense(index); };
-        if (has_channel_terms(cta.problem)) {
-          const Tile tile = this_tile();
-          add_channel_terms(cta.problem, sums, tile.token + row, tile.strip * kStripChannels, lane);
-        }
+        if (has_channel_terms(cta.problem)) add_channel_terms(cta.problem, sums, this_tile(), row, lane);
         if constexpr (kHasOutbox) {
           if (cta.schedule.uses_outbox) {
             Outbox::fill(warp, [&] { post_unswapped<Out, Outbox>(cta.scratch(), sums, row, lane); });
@@ -223,8 +219,7 @@ struct Scaled {
           }
         }
         const Transposer transposer(cta.scratch() + warp * kScratchBytes, lane);
-        const Tile tile = this_tile();
-        store_unswapped<Out>(cta.problem, sums, transposer, tile.token + row, tile.strip * kStripChannels, lane);
+        store_unswapped<Out>(cta.problem, sums, transposer, this_tile(), row, lane);
       }
     }
   }

@@ -11,8 +11,9 @@ namespace qlinear::hopper {
 // What a channel adds to its sums: the bias, and a correction if x has zero points.
 class ChannelTerms {
  public:
-  __device__ ChannelTerms(const Problem& problem, int channel) : bias_(problem, channel) {
-    if (problem.token_offsets != nullptr && channel < problem.n) weight_sum_ = problem.weight_sums[channel];
+  __device__ ChannelTerms(const Problem& problem, const Tile& tile, int channel) : bias_(problem, channel) {
+    if (problem.token_offsets != nullptr && channel < problem.n)
+      weight_sum_ = problem.weight_sums[tile.expert_strip * kStripChannels + channel];
   }
 
   __device__ float add(const Problem& problem, float sum, float token_offset) const {
@@ -32,11 +33,12 @@ __device__ inline float token_offset(const Problem& problem, int token) {
 template <typename Out>
 class SwappedWriter {
  public:
-  __device__ SwappedWriter(const Problem& problem, int first_channel, int first_token, int lane)
+  __device__ SwappedWriter(const Problem& problem, const Tile& tile, int first_row, int lane)
       : problem_(problem),
-        channel_(first_channel + lane / 4),
-        token_(first_token + lane % 4 * 2),
-        terms_{{problem, channel_}, {problem, channel_ + 8}} {}
+        channel_(tile.strip * kStripChannels + first_row + lane / 4),
+        token_(tile.token + lane % 4 * 2),
+        end_(tile.end),
+        terms_{{problem, tile, channel_}, {problem, tile, channel_ + 8}} {}
 
   __device__ void store(int offset, const float4& sums) const {
     store_token(token_ + offset, sums.x, sums.z);
@@ -48,13 +50,13 @@ class SwappedWriter {
     const float offset = token_offset(problem_, token);
     const Out values[] = {Out(terms_[0].add(problem_, first, offset)), Out(terms_[1].add(problem_, second, offset))};
     Out* const out = static_cast<Out*>(problem_.y) + int64_t(token) * problem_.n + channel_;
-    const int room = token < problem_.m ? problem_.n - channel_ : 0;
+    const int room = token < end_ ? problem_.n - channel_ : 0;
     if (room > 0) out[0] = values[0];
     if (room > 8) out[8] = values[1];
   }
 
   const Problem& problem_;
-  int channel_, token_;
+  int channel_, token_, end_;
   ChannelTerms terms_[2];
 };
 
@@ -89,9 +91,9 @@ __device__ inline bool has_channel_terms(const Problem& problem) {
 
 // Rows are tokens, and a lane's passes lie 64 apart.
 template <int kPasses, int kOctets>
-__device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], int first_token,
-                                         int first_channel, int lane) {
-  const int token = first_token + lane / 4, channel = first_channel + lane % 4 * 2;
+__device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[kPasses][kOctets], const Tile& tile,
+                                         int first_row, int lane) {
+  const int token = tile.token + first_row + lane / 4, channel = tile.strip * kStripChannels + lane % 4 * 2;
   float2 offsets[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -99,7 +101,7 @@ __device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[
   }
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
-    const ChannelTerms left(problem, channel + 8 * octet), right(problem, channel + 8 * octet + 1);
+    const ChannelTerms left(problem, tile, channel + 8 * octet), right(problem, tile, channel + 8 * octet + 1);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       float4& four = sums[pass][octet];
@@ -113,9 +115,10 @@ __device__ inline void add_channel_terms(const Problem& problem, float4 (&sums)[
 // One of a lane's two rows. Where rows are aligned, lanes trade their pairs of channels and store 16 bytes each.
 template <typename Out, int kOctets>
 __device__ inline void store_row(const Problem& problem, const float4 (&sums)[kOctets], const Transposer& transpose,
-                                 bool second, int token, int first_channel, int lane) {
+                                 bool second, const Tile& tile, int token, int lane) {
+  const int first_channel = tile.strip * kStripChannels;
   Out* const row = static_cast<Out*>(problem.y) + int64_t(token) * problem.n + first_channel;
-  const int channels = token < problem.m ? problem.n - first_channel : 0;
+  const int channels = token < tile.end ? problem.n - first_channel : 0;
   const auto pair = [&](int octet) {
     return second ? float2{sums[octet].z, sums[octet].w} : float2{sums[octet].x, sums[octet].y};
   };
@@ -144,12 +147,12 @@ __device__ inline void store_row(const Problem& problem, const float4 (&sums)[kO
 
 template <typename Out, int kPasses, int kOctets>
 __device__ inline void store_unswapped(const Problem& problem, const float4 (&sums)[kPasses][kOctets],
-                                       const Transposer& transpose, int first_token, int first_channel, int lane) {
-  const int token = first_token + lane / 4;
+                                       const Transposer& transpose, const Tile& tile, int first_row, int lane) {
+  const int token = tile.token + first_row + lane / 4;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    store_row<Out>(problem, sums[pass], transpose, /*second=*/false, token + 64 * pass, first_channel, lane);
-    store_row<Out>(problem, sums[pass], transpose, /*second=*/true, token + 64 * pass + 8, first_channel, lane);
+    store_row<Out>(problem, sums[pass], transpose, /*second=*/false, tile, token + 64 * pass, lane);
+    store_row<Out>(problem, sums[pass], transpose, /*second=*/true, tile, token + 64 * pass + 8, lane);
   }
 }
 

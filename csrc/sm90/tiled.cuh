@@ -11,8 +11,9 @@
 namespace qlinear::hopper {
 
 // A stage is [x | codes | groups]. x is kBoxes boxes of kTokens rows by 128 bytes.
-template <typename Codes, int kTokens, int kBoxes>
+template <typename Codes, int kTokens, int kBoxes, int kGranule_ = 0>
 struct TiledBody {
+  static constexpr int kGranule = kGranule_;
   static constexpr int kOctets = kTokens / 8;
   static constexpr int kFours = kOctets;
   static constexpr int kArrivals = 2;
@@ -43,27 +44,35 @@ struct TiledBody {
   __device__ static void produce_activations(const Context& cta, const Boxes& x) {
     if (!cute::elect_one_sync()) return;
     cta.produce(/*constant=*/false, [&](Tile tile) {
-      return [tile, map = x.map_at(tile.token), bytes = x.bytes_at(tile.token)](int step, uint8_t* stage,
-                                                                                Barrier& full) {
+      // An expert's tile comes a granule at a time, and so without the rows that it leaves out.
+      const int runs = kGranule != 0 && cta.schedule.tiles.is_routed()
+                           ? (tile.end - tile.token + kGranule - 1) / max(kGranule, 1)
+                           : 1;
+      return [token = tile.token, runs, map = x.map_at(tile.token), bytes = runs * x.bytes_at(tile.token)](
+                 int step, uint8_t* stage, Barrier& full) {
         full.arrive_and_expect_tx(kBoxes * bytes);
+#pragma unroll 1
+        for (int run = 0; run < runs; ++run, stage += kGranule * kSwizzleBytes) {
 #pragma unroll
-        for (int box = 0; box < kBoxes; ++box) {
-          copy_box(stage + box * kBoxBytes, map, step * kStepColumns + box * kStepColumns / kBoxes, tile.token, full);
+          for (int box = 0; box < kBoxes; ++box) {
+            copy_box(stage + box * kBoxBytes, map, step * kStepColumns + box * kStepColumns / kBoxes,
+                     token + run * kGranule, full);
+          }
         }
       };
     });
   }
 
   // Writes a warp's strip of the tile, through the outbox if the launch has one.
-  template <bool kHasOutbox, typename T>
-  __device__ static void write(const Context& cta, const OutputWriter<T>& output, const float4 (&sums)[kOctets],
-                               float2 factors, int warp, int lane) {
-    Pair<T> pairs[2 * kOctets];
+  template <bool kHasOutbox, typename T, int kUsed>
+  __device__ static void write(const Context& cta, const OutputWriter<T>& output, const float4 (&sums)[kUsed],
+                               float2 factors, int index, int warp, int lane) {
+    Pair<T> pairs[2 * kUsed];
     output.round(pairs, 0, sums, factors);
-    if (!kHasOutbox || !cta.schedule.uses_outbox) return output.store(0, pairs);
+    if (!kHasOutbox || !cta.schedule.uses_outbox) return output.store(0, cta.schedule.tiles.end_of(index), pairs);
     Outbox::fill(warp, [&] {
 #pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) {
+      for (int i = 0; i < 2 * kUsed; ++i) {
         const int own = Outbox::position(lane % 4 * 2 + i % 2, warp * kStripChannels + lane / 4 * 2);
         *reinterpret_cast<Pair<T>*>(cta.scratch() + own + Outbox::position(i / 2 * 8, 0)) = pairs[i];
       }

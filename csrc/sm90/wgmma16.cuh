@@ -2,6 +2,9 @@
 // of sums serves all of K. 8-bit activations come as 16-bit floats, which hold their codes exactly.
 #pragma once
 
+// For 160 tokens. It slows the compiler, so the other families go without.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
 #include "sm90/dequantize.cuh"
 #include "sm90/tiled.cuh"
 
@@ -9,12 +12,17 @@ namespace qlinear::hopper {
 
 enum class GroupsPerStep { kOne, kAny };
 
+// Experts fill their tiles unevenly, so one size has a main loop for every multiple of a granule of tokens. The other
+// sizes have no registers to spare for that.
+template <int kTokens>
+constexpr int kGranuleOf = kTokens == 192 ? 32 : 0;
+
 template <typename Dequantizer, GroupsPerStep kGroups, int kTokens, int kMaxWarps_>
-struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
+struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<kTokens>> {
   using T = typename Dequantizer::Element;
   using Codes = typename Dequantizer::Codes;
-  using Base = TiledBody<Codes, kTokens, 2>;
-  using Base::kOctets;
+  using Base = TiledBody<Codes, kTokens, 2, kGranuleOf<kTokens>>;
+  using Base::kGranule;
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr Share kShare = kTokens > 128 ? kWhole : kAsNeeded;
   static constexpr bool kHasOutbox = kTokens == 192;  // at 256, it would leave only two stages
@@ -22,7 +30,8 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
   static constexpr int kBatch = kTokens <= 32 ? 4 : 2;
   static_assert(kSlices == 8 && kMaxGroupsPerStep == 4, "multiply_tile starts groups only at slices 0, 2, 4 and 6");
 
-  __device__ static void multiply_tile(float4 (&sums)[kOctets], Dequantizer dequantize, const Context& cta,
+  template <int kUsed>
+  __device__ static void multiply_tile(float4 (&sums)[kUsed], Dequantizer dequantize, const Context& cta,
                                        RingCursor& cursor, int warp, int lane) {
     const TiledWeight& weight = cta.problem.tiled;
     const RecordReader reader(weight, lane,
@@ -72,6 +81,23 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
     cta.release(previous);
   }
 
+  // On the narrowest loop that covers `tokens`; one of a single granule would be no faster than the next.
+  // Returns false where the sums went to another CTA.
+  template <int kWidth = kTokens>
+  __device__ static bool run_tile(const Context& cta, const Tile& tile, int index, int tokens, char2 exponents,
+                                  RingCursor& cursor, int warp, int lane) {
+    if constexpr (kGranule != 0 && kWidth > 2 * kGranule) {
+      if (tokens <= kWidth - kGranule)
+        return run_tile<kWidth - kGranule>(cta, tile, index, tokens, exponents, cursor, warp, lane);
+    }
+    const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
+    float4 sums[kWidth / 8] = {};
+    multiply_tile(sums, Dequantizer(exponents), cta, cursor, warp, lane);
+    if (kWidth == kTokens && !cta.reduce(sums, warp, lane)) return false;
+    Base::template write<kHasOutbox>(cta, output, sums, Dequantizer::output_factors(exponents), index, warp, lane);
+    return true;
+  }
+
   __device__ static void consume(const Context& cta, int warp, int lane) {
     const TileOrder& tiles = cta.schedule.tiles;
     const auto load_exponents = [&](int index) {
@@ -87,11 +113,8 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2> {
       const Tile tile = tiles[index];
       const char2 exponents = make_char2(next_exponents, next_exponents >> 8);
       next_exponents = load_exponents(index + cta.schedule.workers);
-      const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
-      float4 sums[kOctets] = {};
-      multiply_tile(sums, Dequantizer(exponents), cta, cursor, warp, lane);
-      if (!cta.reduce(sums, warp, lane)) return;
-      Base::template write<kHasOutbox>(cta, output, sums, Dequantizer::output_factors(exponents), warp, lane);
+      const int tokens = kGranule != 0 && cta.schedule.splits == 1 ? kept_uniform(tile.end - tile.token) : kTokens;
+      if (!run_tile(cta, tile, index, tokens, exponents, cursor, warp, lane)) return;
     }
   }
 

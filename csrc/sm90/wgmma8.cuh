@@ -126,7 +126,8 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
       float4 sums[kOctets] = {};
       multiply_tile(sums, cta, cursor, warp, lane);
       if (!cta.reduce(sums, warp, lane)) return;
-      Base::template write<kHasOutbox>(cta, output, sums, {1 / Converter::kUnit, 1 / Converter::kUnit}, warp, lane);
+      Base::template write<kHasOutbox>(cta, output, sums, {1 / Converter::kUnit, 1 / Converter::kUnit}, index, warp,
+                                       lane);
     }
   }
 

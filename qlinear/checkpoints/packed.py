@@ -85,7 +85,7 @@ def _scheme_of(layout: Layout, columns: int) -> Scheme:
         raise ValueError(f"no layer has the layout {layout}")
     activations = None
     if inputs:
-        static = SCOPES[layout.scope] == "static"
+        static = layout.is_static
         scope = "token" if static else SCOPES[layout.scope]
         activations = Activations(inputs, scope, static or not layout.asymmetric)
     # One group of 128 columns and a scale per channel are the same layout. Either reading gives the same model.
@@ -98,7 +98,7 @@ def _scheme_of(layout: Layout, columns: int) -> Scheme:
 def _expected_buffers(layout: Layout, columns: int) -> dict[str, tuple[str, Shape]]:
     n, width = layout.n, columns or layout.k
     groups = count_of(width, layout.group_size)
-    expected: dict[str, tuple[str, Shape]] = {"input_range": ("U8", (8,))} if SCOPES[layout.scope] == "static" else {}
+    expected: dict[str, tuple[str, Shape]] = {"input_range": ("U8", (8,))} if layout.is_static else {}
     if not layout.tiled:
         return expected | {
             "codes": ("U8", (n, count_of(width, ROW_ALIGNMENT) * ROW_ALIGNMENT)),

@@ -80,7 +80,7 @@ def _target(device: torch.device) -> tuple[Gpu, str]:
 
 def _describe(layer: PackedLayer) -> list[str]:
     layout = layer.packed.layout
-    scope = "static" if SCOPES[layout.scope] == "static" else f"per {SCOPES[layout.scope]}"
+    scope = "static" if layout.is_static else f"per {SCOPES[layout.scope]}"
     extras = [", zero points"] * (layout.zero_type and layer.scheme.name != "w4a16-asym")
     extras += [", act-order"] * (layer.packed.columns is not None)
     activations = f"{layout.inputs}, {scope}" if layout.inputs else "16-bit"

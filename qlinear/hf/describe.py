@@ -11,7 +11,7 @@ from qlinear.formats.base import Writer
 from qlinear.formats.kv_cache import KvCache
 from qlinear.hf.names import MIXTRAL_NAMES, SaveNames
 from qlinear.hf.portability import guarded
-from qlinear.models.experts import expert_names
+from qlinear.models.stacks import expert_names
 
 STACK = re.compile(r"(.*\bexperts)\.down_proj")
 

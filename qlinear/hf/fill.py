@@ -9,24 +9,19 @@ from transformers.utils.logging import tqdm
 
 from qlinear.checkpoints.source import LayerSource
 from qlinear.formats.settings import CheckpointError
-from qlinear.hf.match import Match, split_experts
+from qlinear.hf.match import Match
 from qlinear.hf.names import SaveNames
 from qlinear.hf.parallel import Build, Sharding
 from qlinear.hf.placeholder import Placeholder, leave_stand_in
 from qlinear.kernels.layout import pack
+from qlinear.layers.experts import QuantExperts
 from qlinear.layers.floats import is_conv1d, weight_shape
 from qlinear.layers.linear import QuantLinear
 from qlinear.models.anatomy import joined
 from qlinear.models.convert import require_finite
-from qlinear.models.experts import (
-    expert_linears,
-    is_stacked_experts,
-    linear_from,
-    slices_of,
-    stacked_parameters,
-    unstack,
-)
+from qlinear.models.experts import replace_experts
 from qlinear.models.rules import Rules
+from qlinear.models.stacks import expert_linears, is_stacked_experts, linear_from, slices_of, stacked_parameters
 from qlinear.models.targets import Target, select_layers
 from qlinear.notices import Notices
 from qlinear.plain import packable
@@ -56,12 +51,18 @@ class Filling:
         for name, module in self.model.named_modules(remove_duplicate=False):
             if isinstance(module, Placeholder):
                 places.setdefault(module, []).append(name)
-        # The largest come first, while there is most room for their scratch.
-        ordered = sorted(places, key=lambda placeholder: -placeholder.size)
+        # The largest come first, while there is most room for their scratch. Experts follow block by block, so that
+        # each block's layers reuse the memory that joining the last one's has freed.
+        blocks = [module for module in self.model.modules() if isinstance(module, QuantExperts)]
+        members = {layer: block for block in blocks for layer in block.layers().values() if layer in places}
+        ordered = [*sorted(places.keys() - members.keys(), key=lambda one: (-one.size, places[one])), *members]
+        last_members = {block: layer for layer, block in members.items()}
         for placeholder in tqdm(ordered, desc="Loading quantized layers") if ordered else ():
             layer = placeholder.fill()
             for name in places[placeholder]:
                 self.model.set_submodule(name, layer)
+            if (block := members.get(placeholder)) and last_members[block] is placeholder:
+                block.regroup()
         self.notices.warn()
 
 
@@ -71,7 +72,7 @@ class FromQuantized(Filling):
         self._scheme = scheme
         for name in match.stacks:
             roles = list(stacked_parameters(model.get_submodule(name)))
-            split_experts(model, name)
+            replace_experts(model, name)
             for role in roles:
                 self._leave_stand_in(model.get_submodule(name), role)
         for name, source in match.layers.items():
@@ -140,15 +141,16 @@ class FromFloats(Filling):
     def _await(self, target: Target) -> None:
         names = target.names
         name, module = names[0], self.model.get_submodule(names[0])
+        owner: nn.Module
         if is_stacked_experts(module):
-            parameters, owner = stacked_parameters(module), module
-            layers = expert_linears(module).items()
-            unstack(module, {part: self._placeholder(joined(name, part), layer) for part, layer in layers})
+            parameters, layers = stacked_parameters(module), expert_linears(module).items()
+            placeholders = {part: self._placeholder(joined(name, part), layer) for part, layer in layers}
+            owner = replace_experts(self.model, name, placeholders)
         else:
             parameters, owner = dict(module.named_parameters(recurse=False)), self._placeholder(name, module)
             self._transposed |= {name} if is_conv1d(module) else set()
-            for alias in names:
-                self.model.set_submodule(alias, owner)
+        for alias in names:
+            self.model.set_submodule(alias, owner)
         for role, parameter in parameters.items():
             setattr(owner, role, parameter)
             self.awaited.add(f"{name}.{role}")
@@ -166,7 +168,9 @@ class FromFloats(Filling):
         if isinstance(module, Placeholder):
             parts = [(owner, role, tensor.T if owner in self._transposed and role == "weight" else tensor)]
         else:
-            parts = [(f"{owner}.{part}", kind, values) for part, kind, values in slices_of(module, role, tensor)]
+            parts = [
+                (f"{owner}.{part}", kind, values) for part, kind, values in slices_of(module.stacking, role, tensor)
+            ]
         for layer, kind, values in parts:
             if not values.isfinite().all():
                 raise self._error(name, f"holds NaN or infinity, as {values.dtype}")

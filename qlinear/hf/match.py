@@ -21,7 +21,8 @@ from qlinear.hf.names import EXPERT, LoadNames
 from qlinear.kernels.layout import unpack
 from qlinear.layers.floats import has_own_forward, is_conv1d, linear_base, weight_shape
 from qlinear.models.anatomy import tied_weights
-from qlinear.models.experts import expert_linears, is_stacked_experts, unstack
+from qlinear.models.experts import replace_experts
+from qlinear.models.stacks import is_stacked_experts
 from qlinear.models.writes import written_layers
 from qlinear.notices import Notices
 from qlinear.number_types import WEIGHT_TYPES
@@ -125,17 +126,6 @@ def has_stand_in(module: nn.Module) -> bool:
     return patch is not None and "compressed-tensors" in patch["quantization_methods"]
 
 
-def split_experts(model: Any, name: str) -> None:
-    """Gives each expert of an empty model its own linear layers."""
-    module = model.get_submodule(name)
-    if is_stacked_experts(module):
-        unstack(module, expert_linears(module))
-    else:  # Llama 4's, for which transformers has a stand-in
-        with torch.device("meta"):
-            stand_in = MODULES_TO_PATCH_FOR_QUANTIZATION[type(module).__name__]["module_name"]
-            model.set_submodule(name, stand_in(model.config.get_text_config()))
-
-
 def quantized_prefixes(files: TensorFiles, reader: Reader | None) -> dict[str, list[str]]:
     """Each quantized module's prefix, and the names of its tensors."""
     tensors, quantized = defaultdict(list), set()
@@ -166,12 +156,11 @@ def _unstack_quantized_experts(model: Any, match: Match, prefixes: dict[str, lis
     for stored in sorted({stack for stack, _ in present}) if prefixes else ():
         name = (names.renamed(f"{stored}.down_proj") or "").removesuffix(".down_proj")
         module = model.get_submodule(name)
-        splits = is_stacked_experts(module) or type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION
-        if has_stand_in(module) or (splits and stored in stacks):
+        if is_stacked_experts(module) and (has_stand_in(module) or stored in stacks):
             for index in range(len(module.down_proj)):  # before the work of making so many layers
                 if (stored, index) not in present:
                     raise match.files.error(f"{stored}.{index}.*", "is missing: the config has more experts")
-            split_experts(model, name)
+            replace_experts(model, name)
             match.stacks.append(name)
 
 

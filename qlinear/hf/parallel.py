@@ -2,7 +2,6 @@
 
 import functools
 import re
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,9 +13,9 @@ from qlinear import private_names
 from qlinear.activations import StaticRange
 from qlinear.hf.placeholder import Placeholder
 from qlinear.kernels.layout import pack
+from qlinear.layers.experts import QuantExperts
 from qlinear.layers.linear import QuantLinear
-from qlinear.layers.sharded import Ranks, ShardedLinear, Split, run_own_experts
-from qlinear.models.experts import is_unstacked_experts
+from qlinear.layers.sharded import Ranks, ShardedExperts, ShardedLinear, Split
 from qlinear.notices import Notices
 from qlinear.scheme import Scheme
 from qlinear.slicing import column_obstacle, cut_columns, cut_rows
@@ -56,12 +55,7 @@ class Sharding:
 
     def __init__(self, model: Any, notices: Notices) -> None:
         self._model, self._notices = model, notices
-        # The forward of each layer's experts, before transformers wraps it in a sum that suits its own shards.
-        self._stacks = {
-            name: functools.partial(type(module).forward, weakref.proxy(module))
-            for name, module in model.named_modules()
-            if is_unstacked_experts(module)
-        }
+        self._stacks = {name: module for name, module in model.named_modules() if isinstance(module, QuantExperts)}
         for name, module in model.named_modules():
             if isinstance(module, Placeholder) or name in self._stacks:
                 _hide_parameters(module)
@@ -74,18 +68,14 @@ class Sharding:
     def holds(self, name: str) -> bool:
         """False for the layers of another rank's experts."""
         stack, _, index = name.rpartition(".")[0].rpartition(".")
-        return stack not in self._stacks or bool(int(index) % self._ranks.size == self._ranks.rank)
+        return stack not in self._stacks or bool(self._ranks.holds(int(index)))
 
     def deal_experts(self) -> None:
-        """Leaves each rank with whole experts, which is exact in every scheme and takes one sum for all of them."""
-        for name, run in self._stacks.items():
+        """Replacing the module also drops the sum that transformers has wrapped around it, for its own shards."""
+        for name, whole in self._stacks.items():
             if "ep_router" in self._model.tp_plan.values():
                 raise ValueError(f"{name}: quantized experts cannot follow an 'ep_router'; take that out of tp_plan")
-            module = self._model.get_submodule(name)
-            for index in range(module.num_experts):
-                if not self.holds(f"{name}.{index}.down_proj"):
-                    module.add_module(str(index), nn.Module().eval())
-            module.forward = functools.partial(run_own_experts, run, module.num_experts, self._ranks)
+            self._model.set_submodule(name, ShardedExperts(whole, self._ranks).eval())
 
     def pack(self, name: str, weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = None) -> Build:
         """Packs this rank's shard of a whole weight."""

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from qlinear import private_names
 from qlinear.formats.base import Writer
 from qlinear.formats.compressed_tensors import PACKED
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
-from qlinear.hf.match import has_stand_in, split_experts
+from qlinear.hf.match import has_stand_in
 from qlinear.hf.names import EXPERT, LoadNames
 from qlinear.layers.floats import is_conv1d, linear_base
 from qlinear.models.anatomy import block_lists
-from qlinear.models.experts import is_stacked_experts
+from qlinear.models.stacks import is_stacked_experts
 
 # transformers checks the value of this key, and shows it in its error. vLLM and qlinear do not read it.
 TRIPWIRES = {"compressed-tensors": "quantization_status", "gptq": "dataset"}
@@ -32,8 +33,7 @@ def guarded(
     if not isinstance(writer, CompressedTensorsWriter):
         misread, failure = next(_gptq_misreadings(plain, settings, layers), None), None
     else:
-        for name in [name for name, module in plain.named_modules() if has_stand_in(module)]:
-            split_experts(plain, name)
+        _give_stand_ins(plain)
         groups = {name: writer.group_of(stored) for name, stored in layers.items()}
         misread = next(_misreadings(plain, settings, layers, groups, tensors), None)
         failure = None if misread else _failure(plain, groups, tensors)
@@ -53,6 +53,14 @@ def _rebuilt(model: Any) -> Any:
         with suppress(TypeError), torch.device("meta"):
             return private_names.model_from_config(kind, copy.deepcopy(model.config))
     raise AssertionError("PreTrainedModel itself takes only a config")
+
+
+def _give_stand_ins(plain: Any) -> None:
+    for name, module in list(plain.named_modules()):
+        if has_stand_in(module):
+            with torch.device("meta"):
+                stand_in = MODULES_TO_PATCH_FOR_QUANTIZATION[type(module).__name__]["module_name"]
+                plain.set_submodule(name, stand_in(plain.config.get_text_config()))
 
 
 def _misreadings(

@@ -13,7 +13,6 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qlinear import private_names
 from qlinear.hf.placeholder import ROOM, Placeholder
-from qlinear.models.experts import is_unstacked_experts
 from qlinear.models.rules import Patterns, Rules, as_list, load_rules
 from qlinear.notices import Notices
 from qlinear.scheme import OPTIONS, given_options
@@ -74,7 +73,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     save_format: str | None = None  # None: the first format that holds every layer exactly
     kv_cache: "KvCache | None" = None  # the checkpoint's, to save again
     state_to_save: dict[str, Tensor] | None = None  # only while saving
-    is_trainable = True
+    is_trainable = is_compileable = True
 
     def __init__(self, quantization_config: Any, **_: Any) -> None:
         # transformers is never handed a quantized tensor, and so treats every checkpoint as float.
@@ -85,7 +84,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             self._match, self._wanted = quantization_config.__dict__.pop("contents")  # it is about to be deep-copied
         self._filling: Filling | None = None
         self._shapes: dict[str, Any] = {}
-        self._has_experts = False
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
@@ -144,10 +142,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
-    @property
-    def is_compileable(self) -> bool:
-        return not self._has_experts  # whose token counts are known only on the device
-
 
 def attach_quantizer(model: Any) -> None:
     """To a transformers model with quantized layers, and to each model within it."""
@@ -155,8 +149,7 @@ def attach_quantizer(model: Any) -> None:
 
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
-            quantizer = part.hf_quantizer = getattr(part, "hf_quantizer", None) or Quantizer(None)
-            quantizer._has_experts = any(map(is_unstacked_experts, part.modules()))
+            part.hf_quantizer = getattr(part, "hf_quantizer", None) or Quantizer(None)
 
 
 def _require_floats(paths: list[Path]) -> None:

@@ -32,7 +32,7 @@ from qlinear.kernels.packed import PackedLayer
 from qlinear.layers.linear import QuantLinear
 from qlinear.layers.sharded import is_sharded
 from qlinear.models.anatomy import tied_weights
-from qlinear.models.experts import is_stacked_experts, stacked_parameters
+from qlinear.models.stacks import is_stacked_experts, stacked_parameters
 from qlinear.notices import some_of
 
 

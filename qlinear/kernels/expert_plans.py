@@ -1,71 +1,176 @@
-"""Picks the two kernels of a block of experts. Both take the same tile of tokens, since they share the rows."""
+"""Picks the kernel for one projection of a block of experts, from the tiles that uniform routing would fill."""
 
 import functools
+import itertools
 import math
+from collections.abc import Mapping
 from statistics import NormalDist
 from typing import NamedTuple
 
 from qlinear.kernels import plan
-from qlinear.kernels.catalog import Gpu, usable_kernels
+from qlinear.kernels.catalog import Gpu, footprint, usable_kernels
 from qlinear.kernels.families import Kernel, Shape
-from qlinear.kernels.heuristic import COSTS, estimate
-from qlinear.kernels.tiling import STEP
+from qlinear.kernels.heuristic import TERMS
+from qlinear.kernels.tiling import STRIP
 
 # Counts of pairs of a token and one of its experts. The choice can change just above each.
-BREAKPOINTS = tuple(size << shift for shift in range(1, 17) for size in (2, 3))
+BREAKPOINTS = (1, 2, 3, *(size << shift for shift in range(16) for size in (4, 5, 6, 7)))
+
+OUTBOX_ROWS = 32  # which a wide tile may write at a time, so an expert's rows must start at a multiple of it
+
+# In microseconds, as `evals/tune_experts.py` fits them. A family's terms are those of the dense heuristic.
+FAMILY_COSTS = {
+    "stream": (0.00974, 1.0, 0.00867, 0.00847),
+    "wgmma16": (0.802, 0.257, 0.0283, 0.00451),
+    "wgmma8_e4m3": (0.802, 0.257, 0.0275, 0.00271),
+    "wgmma8_int8": (0.802, 0.257, 0.017, 0.00388),
+    "swapped": (0.886, 0.0341, 0.0573, 0.0044),
+    "unswapped": (1.39, 0.11, 0.0002, 0.00365),
+}
+COSTS = {
+    "dram_per_mb": 0.107,
+    "plain_per_mb": 0.08,  # what a streaming kernel adds to gather a row-major weight
+    "reread_per_mb": 0.0424,  # of weights that several tiles of tokens read
+    "l2_per_kb": 0.0139,  # into one SM
+    "overlap": 4.3,  # how sharply the slower of an SM's concurrent activities hides the faster
+    "dram_overlap": 5.25,  # the same, between the SMs and memory
+    "tile": 0.506,  # a persistent CTA's pause between tiles
+    "store": 0.0312,  # per 16 x 8 sums
+    "outbox": 0.00446,  # the same through an outbox
+    "ring": 0.901,  # the latency of a load, which a ring's stages share
+    "cold_start": 0.25,  # when the kernel before left no room to prefetch
+    "crowding": 0.346,  # chance that a grid of one wave puts two CTAs on an SM, where two fit
+    "rank": 0.137,  # each CTA of a cluster
+    "cta": 1.98,  # starting a streaming CTA
+    "warp": 0.102,  # and each of its warps
+    "idle_cta": 0.00147,  # one that finds no tile
+} | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
+DIRECT_PER_MB, SORTED_PER_MB, DIRECT_SAVING, MOST_DIRECT_PAIRS = 0.285, 0.245, 5.5, 128
 
 
-class Choice(NamedTuple):
-    pairs: int  # the fewest that it serves
-    up: Kernel
-    down: Kernel
+class Load(NamedTuple):
+    """One projection's work."""
+
+    shape: Shape  # of one expert
+    experts: int
+    pairs: int
+
+    @property
+    def touched(self) -> float:
+        """A token's experts all differ, so the first few pairs touch as many."""
+        distinct = min(self.pairs, max(2, min(8, self.experts // 4)), self.experts)
+        return self.experts * (1 - (1 - distinct / self.experts) ** (self.pairs / distinct))
+
+    def token_tiles(self, tokens: int) -> float:
+        """An expert's count of pairs is nearly Poisson."""
+        return min(self.pairs, self.touched + self.experts * _further_tiles(self.pairs / self.experts, tokens))
+
+    def most_tiles(self, kernel: Kernel) -> int:
+        padded = self.pairs + min(self.pairs, self.experts) * (kernel.tokens - 1)
+        return padded // kernel.tokens * kernel.tiles(self.shape, 1)
 
 
-def routable_kernels(gpu: Gpu, shape: Shape) -> dict[int, list[Kernel]]:
-    """By their tokens. The count of tiles is not known at launch, so K is not split, and one CTA persists on an SM."""
-    by_tokens: dict[int, list[Kernel]] = {}
-    for kernel in usable_kernels(gpu, shape).values():
-        if kernel.splits == 1 and (kernel.residents == 1 or not kernel.family.skeleton.persistent):
-            by_tokens.setdefault(kernel.tokens, []).append(kernel)
-    return by_tokens
-
-
-def token_tiles(pairs: int, experts: int, tokens: int) -> int:
-    """As many as uniform routing is expected to fill. An expert's count of pairs is nearly Poisson."""
-    mean = pairs / experts
+@functools.lru_cache(maxsize=4096)
+def _further_tiles(mean: float, tokens: int) -> float:
     counts = NormalDist(mean, math.sqrt(mean))
-    further = sum(1 - counts.cdf(full + 0.5) for full in range(tokens, int(mean + 4 * counts.stdev) + 1, tokens))
-    return min(pairs, math.ceil(experts * (1 - math.exp(-mean) + further)))
+    if counts.stdev > tokens:
+        return mean / tokens - 0.5
+    surely = max(0, int(mean - 4 * counts.stdev) // tokens)
+    doubtful = range((surely + 1) * tokens, int(mean + 4 * counts.stdev) + 1, tokens)
+    return surely + sum(1 - counts.cdf(full + 0.5) for full in doubtful)
+
+
+def routable_kernels(gpu: Gpu, shape: Shape) -> list[Kernel]:
+    """One that quantizes x itself would not know each expert's static range."""
+    return [kernel for kernel in usable_kernels(gpu, shape).values() if not kernel.family.quantizes]
+
+
+def contenders(gpu: Gpu, load: Load) -> list[Kernel]:
+    """Leaves out the kernels that are too far from the work's shape to be worth estimating, or fitting to."""
+    kernels, mean = routable_kernels(gpu, load.shape), load.pairs / load.experts
+    sizes = sorted({kernel.tokens for kernel in kernels})
+    least, most = min(mean / 3, 64, sizes[-1]), max(4 * mean + 4, sizes[0])
+    return [
+        kernel
+        for kernel in kernels
+        if least <= kernel.tokens
+        and kernel.granule * (1 + (kernel.granule < kernel.tokens)) <= most
+        and (kernel.splits == 1 or load.most_tiles(kernel) <= gpu.clusters[kernel.splits - 1] * kernel.residents)
+    ]
+
+
+def estimate(kernel: Kernel, gpu: Gpu, load: Load, costs: Mapping[str, float] = COSTS) -> float:
+    """Microseconds. The fit passes arrays as costs, so none may be compared, or changed in place."""
+    shape, family = load.shape, kernel.family
+    start, step, unit, octet = (costs[f"{family.costs.format(shape.quantizes_to)}_{name}"] for name in TERMS)
+    units, octets = kernel.strips, kernel.tokens / 8
+    if not family.swaps:
+        units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
+    token_tiles, steps, rows = load.token_tiles(kernel.tokens), -(-shape.steps // kernel.splits), float(kernel.tokens)
+    if kernel.granule < kernel.tokens:
+        rows = kernel.granule * load.token_tiles(kernel.granule) / token_tiles
+        octets = max(rows, 2 * kernel.granule) / 8
+    tiles = token_tiles * kernel.tiles(shape, 1)
+    # Tiles on the busiest SM, over routings a little lighter and heavier than the usual one.
+    spread = 0.08 if load.pairs > token_tiles + 0.01 else 0
+    counts = [tiles * (1 + spread * shift) / gpu.clusters[kernel.splits - 1] for shift in (-1, -0.5, 0, 0.5, 1)]
+    stages, _, residents = footprint(kernel, gpu, shape, kernel.tokens)
+    together = min(residents, kernel.residents) if family.skeleton.persistent else residents
+    rounds, turns = (sum(math.ceil(count / share - 1e-6) for count in counts) / len(counts) for share in (1, together))
+    cold = (rounds >= together) * costs["cold_start"]
+    if load.most_tiles(kernel) * kernel.splits <= gpu.sm_count and min(residents, kernel.residents) > 1:
+        rounds = rounds + costs["crowding"]
+
+    def concurrent(*times: float, sharpness: float = costs["overlap"]) -> float:
+        return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
+
+    per_mb = costs["dram_per_mb"]
+    if family.skeleton.persistent:
+        work = units * concurrent(unit, octets * octet)
+        chain = concurrent(step + units // kernel.warps * octets * octet * 2, costs["ring"] / (stages - 1))
+        latency = steps * chain + costs["tile"]
+        stores = kernel.strips * kernel.tokens / 8 * costs["outbox" if kernel.uses_outbox else "store"]
+        extra = (kernel.splits > 1) * kernel.splits * costs["rank"]
+    else:
+        work, stores, rows = units * (unit + octets * octet), 0.0, min(rows, round(load.pairs / token_tiles))
+        chain = concurrent(step + 4 * work, costs["ring"] / (stages - 1))
+        latency = -(-steps // kernel.warps) * chain + costs["cta"] + kernel.warps * costs["warp"]
+        per_mb = per_mb + (not shape.tiled) * costs["plain_per_mb"]
+        extra = (load.most_tiles(kernel) - tiles) * costs["idle_cta"]
+
+    fetched = rounds * steps * (kernel.strips * shape.block_bytes + rows * family.x_bytes)
+    busy = concurrent(rounds * steps * work, turns * latency, fetched / 1e3 * costs["l2_per_kb"]) + turns * stores
+    megabytes = shape.strips * shape.steps * shape.block_bytes / 1e6
+    dram = megabytes * (load.touched * per_mb + (token_tiles - load.touched) * costs["reread_per_mb"])
+    return start + extra + cold + concurrent(dram, busy, sharpness=costs["dram_overlap"])
 
 
 @functools.cache
-def choose(gpu: Gpu, up: Shape, down: Shape, experts: int) -> tuple[Choice, ...]:
-    """The shapes are one expert's. All the tiles are estimated as one tile of tokens on a weight that much wider."""
-    kernels = {shape: routable_kernels(gpu, shape) for shape in (up, down)}
-
-    def best(shape: Shape, pairs: int, tokens: int) -> tuple[float, Kernel]:
-        tiles = token_tiles(pairs, experts, tokens)
-
-        def time(kernel: Kernel) -> float:
-            wide = shape._replace(strips=kernel.tiles(shape, 1) * kernel.strips * tiles)
-            # A pipeline fetches whole tiles of x, and a streaming kernel only the real rows.
-            own = estimate(kernel, gpu, wide, tokens if kernel.family.skeleton.persistent else -(-pairs // tiles))
-            # A quantizer goes over all the rows that any routing could need.
-            rows = pairs + min(pairs, experts) * (tokens - 1) if shape.quantizes_to else 0
-            return own + rows * shape.steps * (2 * STEP + kernel.family.x_bytes) / 1e6 * COSTS["dram_per_mb"]
-
-        return min(((time(kernel), kernel) for kernel in kernels[shape][tokens]), key=lambda timed: timed[0])
-
-    choices: list[Choice] = []
+def choose_kernels(gpu: Gpu, shape: Shape, experts: int) -> tuple[tuple[int, Kernel], ...]:
+    """(fewest pairs, kernel), in rising order of pairs. `shape` is one expert's."""
+    ranges: list[tuple[int, Kernel]] = []
     for below, pairs in zip((0, *BREAKPOINTS), BREAKPOINTS, strict=False):
-        shared = sorted(kernels[up].keys() & kernels[down].keys())
-        options = [(best(up, pairs, tokens), best(down, pairs, tokens)) for tokens in shared]
-        (_, first), (_, second) = min(options, key=lambda option: option[0][0] + option[1][0])
-        if not choices or choices[-1][1:] != (first, second):
-            choices.append(Choice(below + 1, first, second))
-    return tuple(choices)
+        load = Load(shape, experts, pairs)
+        best = min(contenders(gpu, load), key=lambda kernel: estimate(kernel, gpu, load))
+        if not ranges or ranges[-1][1] != best:
+            ranges.append((below + 1, best))
+    return tuple(ranges)
+
+
+@functools.cache
+def most_direct_pairs(up: Shape, down: Shape, experts: int) -> int:
+    """Up to which the two launches of csrc/experts/direct.h beat five, though they read an expert for every pair."""
+    megabytes = sum(shape.strips * shape.steps * shape.block_bytes for shape in (up, down)) / 1e6
+
+    def pays(pairs: int) -> bool:
+        return megabytes * (pairs * DIRECT_PER_MB - Load(up, experts, pairs).touched * SORTED_PER_MB) < DIRECT_SAVING
+
+    return max(itertools.takewhile(pays, range(1, MOST_DIRECT_PAIRS + 1)), default=0)
 
 
 def encode(ranges: plan.Ranges) -> str:
-    """As a dense plan, with the size of each kernel's tile for the routing to follow."""
-    return ";".join(f"{plan.encode([(pairs, kernel)])} {kernel.strips} {kernel.tokens}" for pairs, kernel in ranges)
+    """As a dense plan, with what the routing must know of each kernel's tiles."""
+    tiles = [(one.strips, one.tokens, one.granule, OUTBOX_ROWS if one.tokens >= 128 else 1) for _, one in ranges]
+    return ";".join(
+        " ".join(map(str, (plan.encode([entry]), *tile))) for entry, tile in zip(ranges, tiles, strict=True)
+    )

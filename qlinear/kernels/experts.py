@@ -1,4 +1,4 @@
-"""The op for a block of experts: its gate, its schema and its reference. csrc/common/experts.h has the steps."""
+"""The ops for a block of experts: their gate, schemas and reference. csrc/experts/steps.h has the steps."""
 
 import math
 from dataclasses import dataclass
@@ -12,8 +12,7 @@ from qlinear.kernels import reference
 from qlinear.kernels.layout import Layout, PackedWeight, unpack
 
 MOST_EXPERTS = 1024
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # numbered as in csrc/common/experts.h, like the next
-ORDERS = ("halves", "interleaved", "ungated")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # numbered as in csrc/experts/steps.h
 
 
 @dataclass(frozen=True)
@@ -21,80 +20,98 @@ class Gate:
     """activation(min(gate, limit)) * (clamp(up, -limit, limit) + offset), where SiLU is x * sigmoid(alpha * x)."""
 
     activation: str = "silu"
-    order: str = "halves"  # of the gate's and the up projection's rows, with the gate first
     limit: float = math.inf
     alpha: float = 1.0
     offset: float = 0.0
-    weighs_inputs: bool = False  # whether a routing weight multiplies the expert's input, and not its output
 
     def __post_init__(self) -> None:
-        for name, allowed in (("activation", ACTIVATIONS), ("order", ORDERS)):
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}")
         if not (self.limit > 0 and math.isfinite(self.alpha) and math.isfinite(self.offset)):
             raise ValueError(f"limit must be positive, and alpha and offset finite, not as in {self}")
-        if (self.alpha != 1 and self.activation != "silu") or (self.offset and self.order == "ungated"):
-            raise ValueError(f"alpha is only for silu, and offset only for gated experts, not as in {self}")
+        if self.alpha != 1 and self.activation != "silu":
+            raise ValueError(f"alpha is only for silu, not for {self.activation}")
 
-    def arguments(self) -> tuple[Any, ...]:
-        numbers = map(float, (self.limit, self.alpha, self.offset))
-        return ACTIVATIONS.index(self.activation), ORDERS.index(self.order), *numbers, bool(self.weighs_inputs)
+    def arguments(self) -> tuple[int, float, float, float]:
+        return ACTIVATIONS.index(self.activation), float(self.limit), float(self.alpha), float(self.offset)
 
-    def __call__(self, joined: Tensor) -> Tensor:
-        if self.order == "ungated":
-            return self._activated(joined)
-        gate, up = joined.chunk(2, -1) if self.order == "halves" else (joined[:, 0::2], joined[:, 1::2])
-        return self._activated(gate) * (up.clamp(-self.limit, self.limit) + self.offset)
-
-    def _activated(self, x: Tensor) -> Tensor:
-        x = x.clamp(max=self.limit)
+    def __call__(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        """In float32 at least, with one rounding."""
+        x = _widened(gate).clamp(max=self.limit)
         if self.activation == "silu":
-            return x * torch.sigmoid(self.alpha * x)
-        if self.activation == "relu2":
-            return x.relu().square()
-        return gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
+            x = x * torch.sigmoid(self.alpha * x)
+        elif self.activation == "relu2":
+            x = x.relu().square()
+        else:
+            x = gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
+        return (x if up is None else x * (_widened(up).clamp(-self.limit, self.limit) + self.offset)).to(gate.dtype)
 
 
-def _projection(name: str) -> str:
-    tensors = f"Tensor {name}_codes, Tensor {name}_groups, Tensor? {name}_channels, Tensor? {name}_bias"
-    return f"{tensors}, str {name}_layout, str {name}_plan"
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def expert_weight(joined: PackedWeight, count: int, expert: int) -> PackedWeight:
+    """A view of one of `count` weights that are joined along N, each with its own column order and static range."""
+    height = joined.layout.n // count
+    columns, static = (one if one is None else one[expert] for one in (joined.columns, joined.input_range))
+    return joined.rows(expert * height, (expert + 1) * height)._replace(columns=columns, input_range=static)
+
+
+def _projection(prefix: str) -> str:
+    optional = ", ".join(f"Tensor? {prefix}{name}" for name in ("channels", "columns", "input_range", "bias"))
+    return f"Tensor {prefix}codes, Tensor {prefix}groups, {optional}, str {prefix}layout, str {prefix}plan"
 
 
 _definitions = torch.library.Library("qlinear", "FRAGMENT")
+_definitions.define(f"routed_linear(Tensor x, Tensor index, {_projection('')}, int count) -> Tensor")
 _definitions.define(
-    f"experts(Tensor x, Tensor index, Tensor weights, {_projection('up')}, {_projection('down')}, int count, "
-    "int activation, int order, float limit, float alpha, float offset, bool weighs_inputs) -> Tensor"
+    f"experts(Tensor x, Tensor index, Tensor weights, {_projection('up_')}, {_projection('down_')}, int count, "
+    "int activation, float limit, float alpha, float offset, bool is_gated, bool weighs_inputs, "
+    "int most_direct_pairs) -> Tensor"
 )
-op = torch.ops.qlinear.experts.default
+routed_linear = torch.ops.qlinear.routed_linear.default
+whole_block = torch.ops.qlinear.experts.default
 
 
-def by_reference(x: Tensor, index: Tensor, weights: Tensor, *arguments: Any) -> Tensor:
-    """Takes the op's arguments. Like the kernels, it rounds to x's type on both sides of each multiplication."""
-    up, down, (count, activation, order, *rest) = arguments[:6], arguments[6:12], arguments[12:]
-    gate = Gate(ACTIVATIONS[activation], ORDERS[order], *rest)
-    exact, (tokens, top_k), hidden = torch.promote_types(x.dtype, torch.float32), index.shape, x.shape[1]
-    pairs = ((index >= 0) & (index < count)).flatten().nonzero()[:, 0]
-    experts, factors = index.flatten()[pairs], weights.flatten()[pairs, None].to(exact)
-
-    def project(rows: Tensor, width: int, codes: Tensor, groups: Tensor, _: Any, bias: Any, text: str, *__: Any) -> Any:
-        packed = PackedWeight(codes, groups, None, None, None, Layout.from_text(text))
-        rows, height = reference.quantized_input(rows.to(x.dtype), packed).to(exact), packed.layout.n // count
-        products = rows.new_empty(len(rows), height)
-        for expert in experts.unique().tolist():
-            weight, own = unpack(packed.rows(expert * height, (expert + 1) * height)), experts == expert
-            products[own] = rows[own] @ weight.dequantize().to(exact).T
-        products = products.to(x.dtype).to(exact)
-        return (products if bias is None else products + bias.view(count, height)[experts])[:, :width]
-
-    with torch.autocast(x.device.type, enabled=False):
-        inputs = x[pairs // top_k] * factors if gate.weighs_inputs else x[pairs // top_k]
-        joined = project(inputs, Layout.from_text(down[4]).k * (1 if gate.order == "ungated" else 2), *up)
-        outputs = project(gate(joined), hidden, *down)
-    terms = outputs.new_zeros(tokens * top_k, hidden)
-    terms[pairs] = outputs if gate.weighs_inputs else outputs * factors
-    return terms.view(tokens, top_k, hidden).sum(1).to(x.dtype)  # type: ignore[no-any-return]
+def _products(rows: Tensor, experts: Tensor, count: int, *arguments: Any) -> Tensor:
+    """Of each row with its expert's weight, or zeros. Like the kernels, it rounds to the rows' type before the bias."""
+    *buffers, bias, layout, _ = arguments
+    joined = PackedWeight._make([*buffers, Layout.from_text(layout)])
+    products = _widened(rows.new_zeros(len(rows), joined.layout.n // count))
+    for expert in experts[(experts >= 0) & (experts < count)].unique().tolist():
+        packed, own = expert_weight(joined, count, expert), experts == expert
+        x = reference.quantized_input(rows[own], packed)
+        with torch.autocast(rows.device.type, enabled=False):
+            y = x.to(products.dtype) @ unpack(packed).dequantize().to(products.dtype).T
+        products[own] = _widened(y.to(rows.dtype)) + (0 if bias is None else bias.view(count, -1)[expert])
+    return products
 
 
-_definitions.impl("experts", by_reference, "CPU")
-_definitions.impl("experts", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("qlinear::experts", lambda x, *_: x.new_empty(x.shape), lib=_definitions)
+def routed_linear_by_reference(x: Tensor, index: Tensor, *arguments: Any) -> Tensor:
+    rows = x.repeat_interleave(index.shape[1], 0)
+    return _products(rows, index.flatten(), arguments[-1], *arguments[:-1]).unflatten(0, index.shape).to(x.dtype)
+
+
+def whole_block_by_reference(x: Tensor, index: Tensor, weights: Tensor, *arguments: Any) -> Tensor:
+    up, down, (count, activation, *numbers, is_gated, weighs_inputs) = arguments[:8], arguments[8:16], arguments[16:-1]
+    factors = _widened(weights.where((index >= 0) & (index < count), 0))[..., None]
+    rows = (x[:, None] * factors).to(x.dtype).flatten(0, 1) if weighs_inputs else x.repeat_interleave(index.shape[1], 0)
+    halves = _products(rows, index.flatten(), count, *up).chunk(2 if is_gated else 1, 1)
+    inner = Gate(ACTIVATIONS[activation], *numbers)(*(half[:, : Layout.from_text(down[6]).k] for half in halves))
+    terms = _products(inner.to(x.dtype), index.flatten(), count, *down)[:, : x.shape[1]].unflatten(0, index.shape)
+    return (terms if weighs_inputs else terms * factors).sum(1).to(x.dtype)
+
+
+def _fake_routed_linear(x: Tensor, index: Tensor, *arguments: Any) -> Tensor:
+    *_, layout, _, count = arguments
+    return x.new_empty(*index.shape, Layout.from_text(layout).n // count)
+
+
+for _name, _on_cpu, _fake in (
+    ("routed_linear", routed_linear_by_reference, _fake_routed_linear),
+    ("experts", whole_block_by_reference, lambda x, *_: x.new_empty(x.shape)),
+):
+    _definitions.impl(_name, _on_cpu, "CPU")
+    _definitions.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"qlinear::{_name}", _fake, lib=_definitions)

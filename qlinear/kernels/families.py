@@ -56,6 +56,11 @@ class Kernel(NamedTuple):
         """Whether it writes y through csrc/sm90/outbox.cuh, given an N that 8 divides."""
         return self.warps == 8 and self.splits == 1 and self.family.has_outbox(self.instance)
 
+    @property
+    def granule(self) -> int:
+        """It multiplies an expert's tokens in runs of this many."""
+        return self.family.granule(self.instance) or self.tokens
+
     def tiles(self, shape: Shape, m: int) -> int:
         return -(-shape.strips // self.strips) * -(-m // self.tokens)
 
@@ -106,6 +111,7 @@ class Family(NamedTuple):
     x_bytes: int  # of one token and step, as it reads them
     accepts: Callable[[Layout, Instance], bool]  # among the weights that have the instance's codes
     has_outbox: Callable[[Instance], bool] = lambda _: False
+    granule: Callable[[Instance], int] = lambda _: 0  # where it has narrower main loops for tiles that are not full
     halves_registers: Callable[[Instance, Shape], bool] = lambda *_: False  # on Hopper, so that two CTAs always fit
     swaps: bool = True  # whether the weight is the A operand. If not, its warps divide the tokens
     quantizes: bool = False  # x itself, without a kernel before it
@@ -140,6 +146,7 @@ FAMILIES = {
     "wgmma16": Family(
         "sm90/wgmma16.cuh", HOPPER, PIPELINE, "wgmma16", x_bytes=256,
         accepts=lambda *_: True, has_outbox=lambda one: one.tokens == 192,
+        granule=lambda one: 32 * (one.tokens == 192),
     ),
     "wgmma8": Family(
         "sm90/wgmma8.cuh", HOPPER, PIPELINE, "wgmma8_{}", x_bytes=128,

@@ -54,6 +54,10 @@ class Layout(NamedTuple):
         return STORED.get(self.input_type)
 
     @property
+    def is_static(self) -> bool:
+        return SCOPES[self.scope] == "static"
+
+    @property
     def group_bytes(self) -> int:
         """The scales and zeros of one strip and group, when tiled."""
         return STRIP * sum(STORED[kind].dtype.itemsize for kind in (self.scale_type, self.zero_type) if kind)

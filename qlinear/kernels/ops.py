@@ -42,6 +42,13 @@ def call(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
         raise
 
 
+def await_weights(device: torch.device) -> None:
+    """The kernels fetch weights before the previous kernel has finished, so that one must not be writing them."""
+    with torch.cuda.device(device):
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+
+
 def _linear_on_cpu(x: Tensor, *arguments: Any) -> Tensor:
     *buffers, bias, layout, _ = arguments
     return reference.linear(x, PackedWeight._make([*buffers, Layout.from_text(layout)]), bias)

@@ -20,12 +20,6 @@ def unhooked_forward(module: nn.Module) -> Any:
     return module._old_forward if hook_of(module) else module.forward
 
 
-def refresh_forward(module: Any) -> None:
-    """After the module's class has changed, since a hook keeps the method that it wrapped."""
-    if hook_of(module):
-        module._old_forward = type(module).forward.__get__(module)
-
-
 @contextmanager
 def weights_present(module: nn.Module) -> Iterator[None]:
     if (hook := hook_of(module)) is None:

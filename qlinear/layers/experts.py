@@ -1,42 +1,66 @@
 """QuantExperts: all the routed experts of an MoE block, on grouped kernels."""
 
-import contextlib
-from collections.abc import Sequence
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.functional import pad
 
-from qlinear.kernels import expert_plans, experts, ops
-from qlinear.kernels.catalog import Gpu, shape_of
-from qlinear.kernels.experts import MOST_EXPERTS, Gate
-from qlinear.kernels.families import Shape
-from qlinear.kernels.tiling import STRIP
-from qlinear.layers.linear import INPUT_DTYPES, KERNEL_DTYPES, QuantLinear
+from qlinear.kernels import expert_plans, plan
+from qlinear.kernels import experts as expert_ops
+from qlinear.kernels.experts import Gate
+from qlinear.layers.dispatch import hook_of
+from qlinear.layers.expert_layers import Expert, layers_from_quantized
+from qlinear.layers.grouped import GroupedLinear, is_fused, obstacle
+from qlinear.layers.linear import INPUT_DTYPES
 from qlinear.number_types import FLOAT_TYPES
-from qlinear.plain import per_row
-from qlinear.scheme import ALL, Scheme, load_scheme
-from qlinear.weight import QuantizedWeight, checked_weight, real_tensor
+from qlinear.scheme import Scheme, load_scheme
 
-Expert = QuantizedWeight | Sequence[Tensor]  # (values, scales) or (values, scales, zeros)
+GATED, UNGATED, DOWN = ("gate_proj", "up_proj"), ("up_proj",), ("down_proj",)
+
+
+class Recipe(NamedTuple):
+    """What a block computes around its projections."""
+
+    gate: Callable[..., Tensor] = Gate()  # of the first projections' products. Only a Gate runs in a kernel
+    is_gated: bool = True
+    weighs_inputs: bool = False  # whether a routing weight multiplies the expert's input, and not its output
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None  # of the last products, and each one's expert
+
+
+class Update(NamedTuple):
+    """What an adapter adds to the products of these layers, from their input and each row's expert."""
+
+    names: tuple[str, ...]
+    terms: Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 
 class QuantExperts(nn.Module):
-    """y[t] = sum over j of weights[t, j] * down[e](gate(gate_up[e](x[t]))), where e = index[t, j].
+    """y[t] = sum over j of weights[t, j] * down[e](gate(gate_proj[e](x[t]), up_proj[e](x[t]))), where e = index[t, j].
 
-    `gate_up` and `down` hold the experts' weights one after another, each padded to whole strips and blocks.
+    Each projection of all the experts is one packed weight. A child such as `3.down_proj` is a view of its part, which
+    gives it a name in files and in patterns. Layers that cannot share a weight run one expert at a time.
     """
 
-    _planned_gpu: int | None
+    stacking: Any = None  # in a transformers model, how the floats were stacked
 
-    def __init__(self, gate_up: QuantLinear, down: QuantLinear, count: int, gate: Gate) -> None:
+    def __init__(self, layers: Mapping[str, nn.Module], recipe: Recipe = Recipe()) -> None:  # noqa: B008
+        """`layers` has names such as "3.up_proj"."""
         super().__init__()
-        self.gate_up, self.down, self.num_experts, self.gate = gate_up, down, count, gate
-        self._gate_arguments = gate.arguments()
-        self._prepare()
+        self.recipe, self._sides = recipe, (GATED if recipe.is_gated else UNGATED, DOWN)
+        self.expert_names = tuple(dict.fromkeys(name.partition(".")[0] for name in layers))
+        for name in self.expert_names:
+            self.add_module(name, nn.Module())
+        for name, layer in layers.items():
+            self.set_submodule(name, layer)
+        self._reported: set[str] = set()
+        self._grouped: dict[tuple[str, ...], GroupedLinear] = {}
+        self.regroup()
 
     @classmethod
     def from_quantized(
@@ -47,6 +71,8 @@ class QuantExperts(nn.Module):
         *,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        order: str = "halves",
+        weighs_inputs: bool = False,
         **options: Any,
     ) -> "QuantExperts":
         """Packs the experts, on the device of their values.
@@ -58,45 +84,159 @@ class QuantExperts(nn.Module):
             scheme: a preset's name.
             gate_up_bias: [experts, rows of gate_up].
             down_bias: [experts, hidden].
+            order: of gate_up's rows, with the gate first: "halves", "interleaved" or "ungated".
+            weighs_inputs: whether a routing weight multiplies the expert's input, and not its output.
             options: the scheme's, such as `group_size`, and the fields of `Gate`, such as `activation`.
         """
         gate = Gate(**{one.name: options.pop(one.name) for one in fields(Gate) if one.name in options})
-        scheme = load_scheme(scheme, **options)
-        if not scheme.symmetric_activations:
-            raise ValueError("experts take no zero points for their activations; leave out symmetric_activations")
-        if not 0 < len(gate_up) == len(down) <= MOST_EXPERTS:
-            counts = f"{len(gate_up)} and {len(down)}"
-            raise ValueError(f"gate_up and down must list the same 1 to {MOST_EXPERTS} experts, not {counts}")
-        ups, downs = _checked(gate_up, "gate_up", scheme), _checked(down, "down", scheme)
-        hidden, inner = downs[0].values.shape
-        if (found := list(ups[0].values.shape)) != (wanted := [inner * (1 if gate.order == "ungated" else 2), hidden]):
-            raise ValueError(f"with down of {[hidden, inner]} and {gate.order=}, gate_up must be {wanted}, not {found}")
-        first = _joined(ups, gate_up_bias, "gate_up_bias", scheme)
-        return cls(first, _joined(downs, down_bias, "down_bias", scheme).to(first.codes.device), len(ups), gate)
+        if gate.offset and order == "ungated":
+            raise ValueError("offset is only for gated experts")
+        layers = layers_from_quantized(gate_up, down, gate_up_bias, down_bias, order, load_scheme(scheme, **options))
+        return cls(layers, Recipe(gate, order != "ungated", weighs_inputs))
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    @property
+    def num_experts(self) -> int:
+        return len(self.expert_names)
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
+    ) -> Tensor:
         """From [tokens, hidden], with both others [tokens, top_k]. An index that is no expert's adds nothing."""
-        x, up, down = hidden_states, self.gate_up, self.down
-        self._check(x, top_k_index, top_k_weights)
+        x, index, weights, recipe = hidden_states, top_k_index, top_k_weights, self.recipe
+        self._follow_changes()
+        self._check(x, index, weights)
         if x.dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = x.to(torch.get_autocast_dtype("cuda"))
-        is_fused = x.is_cuda and x.dtype in KERNEL_DTYPES
-        if is_fused and x.device.index != self._planned_gpu:
-            self._make_plans()  # no kernels here, or a hook moved the buffers behind our back
-        weights = top_k_weights.float() if is_fused and top_k_weights.dtype not in FLOAT_TYPES else top_k_weights
-        arguments = [x.contiguous(), top_k_index.contiguous(), weights.contiguous()]
-        for layer, plan in zip((up, down), self._plans, strict=True):
-            arguments += [layer.codes, layer.groups, layer.channels, layer.bias, layer._layout_text, plan]  # type: ignore[list-item]
-        if is_fused or x.is_cpu or x.is_meta:
-            return ops.call(experts.op, *arguments, self.num_experts, *self._gate_arguments)
-        up._report_reference()
-        return experts.by_reference(*arguments, self.num_experts, *self._gate_arguments)
+        first, down = (self._usable(names) for names in self._sides)
+        trains = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
+        if not (first and down and isinstance(recipe.gate, Gate)) or recipe.finish or updates or trains:
+            return self._in_stages(x, index, weights, updates)
+        weights = weights.float() if is_fused(x) and weights.dtype not in FLOAT_TYPES else weights
+        return first.run(
+            expert_ops.whole_block,
+            expert_ops.whole_block_by_reference,
+            *(x.contiguous(), index.contiguous(), weights.contiguous()),
+            *(*first.arguments(x), *down.arguments(x), first.count),
+            *(*recipe.gate.arguments(), recipe.is_gated, recipe.weighs_inputs, self._most_direct_pairs),
+        )
+
+    def kernels_for(self, pairs: int) -> tuple[str, ...]:
+        """The names of both projections' kernels, for this many 16-bit tokens times top_k."""
+        return tuple(
+            "one by one"
+            if one is None
+            else plan.look_up(one.ranges(), pairs).name
+            if one.packed.codes.is_cuda
+            else "reference"
+            for one in self.projections()
+        )
+
+    def projections(self) -> list[Any]:
+        """The two GroupedLinear, or None for one whose layers cannot share a weight."""
+        self._follow_changes()
+        return [self._grouped.get(names) for names in self._sides]
+
+    def layers(self) -> dict[str, nn.Module]:
+        names = [f"{expert}.{name}" for expert in self.expert_names for side in self._sides for name in side]
+        return {name: self.get_submodule(name) for name in names}
+
+    def regroup(self) -> None:
+        """Joins the layers as they are now, where they allow it. A call does so too, once one was replaced."""
+        before, self._grouped, self._obstacles = self._grouped, {}, {}
+        for names in self._sides:
+            parts, grouped = self._parts(names), before.pop(names, None)
+            if cause := obstacle(parts):
+                self._obstacles[names] = cause
+            else:
+                self._grouped[names] = grouped if grouped and grouped.holds(parts) else GroupedLinear(parts)
+        shapes = [one.target()[1] for one in self._grouped.values() if one.is_planned]
+        self._most_direct_pairs = expert_plans.most_direct_pairs(*shapes, self.num_experts) if len(shapes) == 2 else 0
+        # Views that are quick to scan at every call. Whatever moves or reloads a block's tensors takes its first too.
+        layers, experts = list(self.layers().values()), map(self.get_submodule, self.expert_names)
+        self._watched = [one._modules for one in (self, *experts)] + [layer._buffers for layer in layers[:3]]
+        self._hooks = [hooks for layer in layers for hooks in (layer._forward_hooks, layer._forward_pre_hooks)]
+        self._seen = self._members()
 
     def extra_repr(self) -> str:
-        return f"num_experts={self.num_experts}, {self.gate}"
+        return f"num_experts={self.num_experts}, {self.recipe.gate}"
+
+    def __repr__(self) -> str:
+        """With one expert for all, if they are alike."""
+        lines = super().__repr__().splitlines()
+        if self.num_experts > 1 and len({repr(self.get_submodule(name)) for name in self.expert_names}) == 1:
+            second, height = lines.index(f"  ({self.expert_names[1]}): Module("), len(self._sides[0]) + 3
+            del lines[second : second + height * (self.num_experts - 1)]
+            lines[second - height] = f"  ({self.expert_names[0]}-{self.expert_names[-1]}): {self.num_experts} x Module("
+        return "\n".join(lines)
+
+    def _in_stages(self, x: Tensor, index: Tensor, weights: Tensor, updates: Sequence[Update]) -> Tensor:
+        """With PyTorch between the projections: for gradients, adapters, and whatever a kernel has no place for."""
+        present, recipe = (index >= 0) & (index < self.num_experts), self.recipe
+        experts, factors = index.where(present, -1).flatten(), weights.where(present, 0)[..., None]
+
+        def project(names: tuple[str, ...], rows: Tensor) -> Sequence[Tensor]:
+            grouped = self._usable(names)
+            products = grouped(rows, experts) if grouped else self._one_by_one(names, rows, experts)
+            for update in updates:
+                if update.names == names:
+                    products = [y + term for y, term in zip(products, update.terms(rows, experts), strict=True)]
+            return products
+
+        rows = (x[:, None] * factors).to(x.dtype) if recipe.weighs_inputs else x[:, None].expand(*index.shape, -1)
+        (y,) = project(DOWN, recipe.gate(*project(self._sides[0], rows.flatten(0, 1))))
+        y = (recipe.finish(y, experts.clamp(min=0)) if recipe.finish else y).unflatten(0, index.shape)
+        return (
+            (y if recipe.weighs_inputs else y * factors.to(torch.promote_types(y.dtype, torch.float32)))
+            .sum(1)
+            .to(x.dtype)
+        )
+
+    def _one_by_one(self, names: tuple[str, ...], rows: Tensor, experts: Tensor) -> list[Tensor]:
+        """Sorts the rows by expert, so that each runs once, and the host waits once for the counts."""
+        if rows.is_cuda and names in self._obstacles:
+            self._report(names)
+        parts, (ordered, order) = self._parts(names), experts.sort(stable=True)
+        absent, *chunks = rows[order].split((ordered + 1).bincount(minlength=1).tolist())
+        # Made from the rows, so that a backward pass comes this way even where no expert was chosen.
+        zeros = [absent[:, :0].sum(1, keepdim=True).expand(-1, layer.out_features) for layer in parts[0]]
+        products = [[layer(x) for layer in own] for own, x in zip(parts, chunks, strict=False) if len(x)]
+        return [torch.cat(column)[order.argsort()] for column in zip(zeros, *products, strict=True)]
+
+    @torch.compiler.assume_constant_result
+    def _report(self, names: tuple[str, ...]) -> None:
+        layers, cause = [layer for own in self._parts(names) for layer in own], self._obstacles[names]
+        # Of offloaded experts, this way fetches only those that have tokens.
+        expected = all(isinstance(one, nn.Linear) for one in self.layers().values()) or any(
+            getattr(hook_of(layer), "offload", False) for layer in layers
+        )
+        if not expected and cause not in self._reported:
+            self._reported.add(cause)
+            warnings.warn(
+                f"qlinear: some experts run one at a time, which is many times slower, because {cause}. The grouped "
+                "kernels need each projection quantized in the same way in all of a block's experts",
+                stacklevel=1,
+            )
+
+    def _usable(self, names: tuple[str, ...]) -> GroupedLinear | None:
+        """Only its own layer passes a gradient to a bias."""
+        grouped = self._grouped.get(names)
+        has_bias = torch.is_grad_enabled() and grouped and grouped.bias is not None
+        return None if has_bias and any(layer.bias.requires_grad for layer in grouped.layers) else grouped
+
+    def _parts(self, names: tuple[str, ...]) -> list[list[Any]]:
+        experts: Any = self._modules
+        return [[experts[expert]._modules[name] for name in names] for expert in self.expert_names]
+
+    def _members(self) -> list[Any]:
+        return [*itertools.chain.from_iterable(map(dict.values, self._watched)), any(self._hooks)]
+
+    @torch.compiler.assume_constant_result  # so that it runs while tracing
+    def _follow_changes(self) -> None:
+        members = self._members()
+        if len(members) != len(self._seen) or not all(map(operator.is_, members, self._seen)):
+            self.regroup()
 
     def _check(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
-        hidden, device = self.gate_up.in_features, self.gate_up.codes.device
         if (
             x.dtype not in INPUT_DTYPES
             or index.dtype not in (torch.int32, torch.int64)
@@ -104,6 +244,8 @@ class QuantExperts(nn.Module):
         ):
             found = f"{x.dtype}, {index.dtype} and {weights.dtype}"
             raise TypeError(f"the input and the weights must be floats, and the index int32 or int64, not {found}")
+        grouped = self._grouped.get(self._sides[0])
+        hidden, device = (grouped.packed.layout.k, grouped.packed.codes.device) if grouped else (x.shape[-1], x.device)
         if (x.ndim, index.ndim) != (2, 2) or x.shape != (index.shape[0], hidden) or weights.shape != index.shape:
             found = f"{list(x.shape)}, {list(index.shape)} and {list(weights.shape)}"
             raise ValueError(f"the input must be [tokens, {hidden}], and the others [tokens, top_k], not {found}")
@@ -111,86 +253,21 @@ class QuantExperts(nn.Module):
             raise ValueError("top_k must be at least 1; an index of -1 chooses no expert")
         if not x.device == index.device == weights.device == device:
             raise ValueError(f"the experts are on {device}; move the input, the index and the weights there")
-        trained = (x, weights, self.gate_up.bias, self.down.bias) if torch.is_grad_enabled() else ()
-        if forward_ad._current_level >= 0 or any(one is not None and one.requires_grad for one in trained):
-            raise NotImplementedError("QuantExperts passes no gradients; call it under torch.no_grad()")
-
-    def _target(self) -> tuple[Gpu, Shape, Shape]:
-        gpu, layouts = self.gate_up._target()[0], (self.gate_up.packed.layout, self.down.packed.layout)
-        up, down = (shape_of(one._replace(n=one.n // self.num_experts), one.k, gpu) for one in layouts)
-        return gpu, up, down
-
-    def _make_plans(self) -> None:
-        choices = expert_plans.choose(*self._target(), self.num_experts)
-        self._plans = [
-            expert_plans.encode([(one.pairs, getattr(one, side)) for one in choices]) for side in ("up", "down")
-        ]
-        self._planned_gpu = self.gate_up.codes.device.index
-
-    def _prepare(self) -> None:
-        """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
-        self._plans, self._planned_gpu = ["", ""], None
-        if self.gate_up.codes.is_cuda:
-            with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
-                self._make_plans()
+        if forward_ad._current_level >= 0:  # the op would drop the tangent, which then reads as zero
+            raise NotImplementedError("QuantExperts has no forward-mode derivative, as jvp needs; use backward()")
 
     def _apply(self, fn: Any, recurse: bool = True) -> "QuantExperts":
         super()._apply(fn, recurse)
-        self._prepare()
+        self.regroup()
         return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(*arguments)
+        self._seen = []  # the layers load next, and may no longer agree
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_grouped": {}, "_seen": []}  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._prepare()
-
-
-def _checked(given: Sequence[Expert], name: str, scheme: Scheme) -> list[QuantizedWeight]:
-    weights: list[QuantizedWeight] = []
-    for index, expert in enumerate(given):
-        try:
-            weight = _as_weight(expert, scheme)
-            if weights and _kind(weight) != _kind(weights[0]):
-                raise ValueError(f"it has {_kind(weight)}, but the first expert has {_kind(weights[0])}")
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name}[{index}]: {error}") from None
-        weights.append(weight)
-    return weights
-
-
-def _as_weight(expert: Expert, scheme: Scheme) -> QuantizedWeight:
-    if not isinstance(expert, QuantizedWeight):
-        if isinstance(expert, Tensor) or len(expert) not in (2, 3):
-            raise TypeError("an expert must be (values, scales) or (values, scales, zeros)")
-        return checked_weight(expert[0], expert[1], expert[2] if len(expert) == 3 else None, None, scheme)
-    weight = checked_weight(expert.values, expert.scales, expert.zeros, expert.g_idx, scheme)
-    sizes = zip((weight.block_rows, weight.group_size), (expert.block_rows, expert.group_size), strict=True)
-    if weight.g_idx is not None:
-        raise ValueError("experts take no act-order")
-    if any(ours != theirs and count > 1 for (ours, theirs), count in zip(sizes, expert.scales.shape, strict=True)):
-        raise ValueError(f"its blocks of {expert.block_rows} x {expert.group_size} are not those of {scheme}")
-    return weight
-
-
-def _kind(weight: QuantizedWeight) -> str:
-    zeros = "no" if weight.zeros is None else "float" if weight.zeros.is_floating_point() else "integer"
-    values, scales = weight.values, weight.scales
-    return f"values of {list(values.shape)} on {values.device}, scales of {list(scales.shape)} and {zeros} zeros"
-
-
-def _joined(weights: list[QuantizedWeight], bias: Tensor | None, bias_name: str, scheme: Scheme) -> QuantLinear:
-    if scheme.block_rows == ALL or weights[0].block_rows % STRIP:  # a block must not span two experts, or cut a strip
-        weights = [*map(per_row, weights)]
-    n, block_rows = len(weights[0].values), weights[0].block_rows
-    padding = -n % max(STRIP, block_rows)
-
-    def stacked(parts: list[Any], rows: int) -> Tensor:
-        return torch.cat([pad(part, (0, 0, 0, rows)) if rows else part for part in parts])
-
-    values = stacked([one.values.view(torch.int8) for one in weights], padding).view(scheme.weights.dtype)
-    scales = stacked([one.scales for one in weights], padding if block_rows == 1 else 0)
-    zeros = None if weights[0].zeros is None else stacked([one.zeros for one in weights], padding)
-    if bias is not None:
-        if real_tensor(bias, bias_name).shape != (len(weights), n):
-            raise ValueError(f"{bias_name} must be [{len(weights)}, {n}], not {list(bias.shape)}")
-        bias = pad(bias, (0, padding)).flatten()
-    return QuantLinear.from_quantized(values, scales, zeros, bias, scheme)
+        self.regroup()

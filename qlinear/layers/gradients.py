@@ -1,4 +1,4 @@
-"""Backward through a quantized layer, whose weight is frozen and never whole as floats."""
+"""Backward through a quantized layer or a projection of experts, whose weight is frozen and never whole as floats."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qlinear.kernels.experts import expert_weight
 from qlinear.kernels.layout import Layout, PackedWeight, unpack
 from qlinear.kernels.tiling import STRIP
 
@@ -37,6 +38,22 @@ class FrozenWeight(torch.autograd.Function):
         )
 
 
+class FrozenExperts(torch.autograd.Function):
+    """The same for a GroupedLinear's rows."""
+
+    @staticmethod
+    def forward(ctx: Any, grouped: Any, rows: Tensor, index: Tensor) -> Tensor:
+        packed = grouped.packed
+        ctx.sizes = list(packed.layout), grouped.count
+        ctx.save_for_backward(index, packed.codes, packed.groups, packed.columns)
+        return grouped.multiply(rows, index).clone()  # type: ignore[no-any-return]  # which would be a view
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:  # type: ignore[override]
+        multiply = _opaque_rows_gradient if torch.compiler.is_compiling() else _rows_gradient
+        return None, multiply(grad, *ctx.saved_tensors, *ctx.sizes), None
+
+
 def differentiable_output(y: Tensor) -> Tensor:
     """For an autograd.Function to return. Compiled by torch 2.11, one whose last step hands back its own argument
     (an in-place op, or a `.contiguous()` with nothing to do) silently gets a gradient of zero."""
@@ -54,6 +71,19 @@ def _input_gradient(grad: Tensor, codes: Tensor, groups: Tensor, columns: Tensor
     return total.to(grad.dtype)
 
 
+def _rows_gradient(
+    grad: Tensor, index: Tensor, codes: Tensor, groups: Tensor, columns: Tensor | None, layout: list[int], count: int
+) -> Tensor:
+    """One expert at a time. A row whose index is -1 gets zeros."""
+    joined, (ordered, order) = PackedWeight(codes, groups, None, columns, None, Layout(*layout)), index.sort()
+    total = grad.new_zeros(len(grad), joined.layout.k)
+    for expert, own in enumerate(order.split((ordered + 1).bincount(minlength=1).tolist())[1:]):
+        if len(own):
+            weight = expert_weight(joined, count, expert)
+            total[own] = _input_gradient(grad[own], weight.codes, weight.groups, weight.columns, list(weight.layout))
+    return total
+
+
 def _row_chunks(packed: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
     """Views of the packed tensors, cut between strips or between blocks."""
     layout = packed.layout
@@ -67,11 +97,20 @@ def _row_chunks(packed: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
 
 # The compiler must not see inside: it would unroll the chunks, and be free to expand them all at once.
 _definitions = torch.library.Library("qlinear", "FRAGMENT")
-_definitions.define("input_gradient(Tensor grad, Tensor codes, Tensor groups, Tensor? columns, int[] layout) -> Tensor")
+_WEIGHT = "Tensor codes, Tensor groups, Tensor? columns, int[] layout"
+_definitions.define(f"input_gradient(Tensor grad, {_WEIGHT}) -> Tensor")
+_definitions.define(f"rows_gradient(Tensor grad, Tensor index, {_WEIGHT}, int count) -> Tensor")
 _definitions.impl("input_gradient", _input_gradient, "CompositeExplicitAutograd")
+_definitions.impl("rows_gradient", _rows_gradient, "CompositeExplicitAutograd")
 _opaque_input_gradient = torch.ops.qlinear.input_gradient.default
+_opaque_rows_gradient = torch.ops.qlinear.rows_gradient.default
 
 
 @torch.library.register_fake("qlinear::input_gradient", lib=_definitions)
 def _fake_input_gradient(grad: Tensor, *arguments: Any) -> Tensor:
     return grad.new_empty(*grad.shape[:-1], Layout(*arguments[-1]).k)
+
+
+@torch.library.register_fake("qlinear::rows_gradient", lib=_definitions)
+def _fake_rows_gradient(grad: Tensor, *arguments: Any) -> Tensor:
+    return grad.new_empty(grad.shape[0], Layout(*arguments[-2]).k)

@@ -218,10 +218,7 @@ class QuantLinear(nn.Module):
         self._planned_gpu = self.codes.device.index
         if notice := plan.notice(self._target()[0], self._layout):
             warnings.warn(notice, stacklevel=1)
-        # The kernels fetch weights before the previous kernel has finished, so that one must not be writing them.
-        with torch.cuda.device(self.codes.device):
-            if not torch.cuda.is_current_stream_capturing():
-                torch.cuda.current_stream().synchronize()
+        ops.await_weights(self.codes.device)
 
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""

@@ -28,19 +28,19 @@ class SideBySide(nn.Module):
 
 def obstacle(layers: Sequence[Any]) -> str | None:
     """Why one launch would not be exactly these layers, if it would not."""
-    if _differ([type(layer) for layer in layers]):
+    if differ([type(layer) for layer in layers]):
         return "only some of them are quantized"
-    if _differ([None if layer.bias is None else layer.bias.dtype for layer in layers]):
+    if differ([None if layer.bias is None else layer.bias.dtype for layer in layers]):
         return "their biases differ in kind"
     if not isinstance(layers[0], QuantLinear):
         return None
     if any(layer._forced_kernel for layer in layers):
         return "a kernel is forced"
     packs = [layer.packed for layer in layers]
-    if _differ([pack.layout._replace(n=0, block_rows=_merged_block_rows(pack)) for pack in packs]):
+    if differ([pack.layout._replace(n=0, block_rows=_merged_block_rows(pack)) for pack in packs]):
         return "their schemes differ"
     for name, meaning in (("columns", "column orders"), ("input_range", "static activation scales")):
-        if _differ([None if (tensor := getattr(pack, name)) is None else tensor.tolist() for pack in packs]):
+        if differ([None if (tensor := getattr(pack, name)) is None else tensor.tolist() for pack in packs]):
             return f"their {meaning} differ"
     unit = STRIP if packs[0].layout.tiled else _merged_block_rows(packs[0])
     if any(pack.layout.n % unit for pack in packs[:-1]):
@@ -86,13 +86,17 @@ def _share(layers: Sequence[nn.Module], name: str, dim: int = 0) -> Tensor:
     parts = [getattr(layer, name) for layer in layers]
     whole = torch.cat([part.detach() for part in parts], dim)
     views = whole.split([part.shape[dim] for part in parts], dim)
-    for layer, part, view in zip(layers, parts, views, strict=True):
-        if isinstance(part, nn.Parameter) and not part.is_inference():
-            part.data = view  # an optimizer may hold this very object
-        else:
-            setattr(layer, name, nn.Parameter(view, requires_grad=False) if isinstance(part, nn.Parameter) else view)
+    for layer, view in zip(layers, views, strict=True):
+        leave_view(layer, name, view)
     return whole
 
 
-def _differ(values: Sequence[Any]) -> bool:
+def leave_view(layer: nn.Module, name: str, view: Tensor) -> None:
+    if isinstance(part := getattr(layer, name), nn.Parameter) and not part.is_inference():
+        part.data = view  # an optimizer may hold this very object
+    else:
+        setattr(layer, name, nn.Parameter(view, requires_grad=False) if isinstance(part, nn.Parameter) else view)
+
+
+def differ(values: Sequence[Any]) -> bool:
     return any(value != values[0] for value in values)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from qlinear.kernels.layout import PackedWeight
+from qlinear.layers.experts import QuantExperts
 from qlinear.layers.gradients import differentiable_output
 from qlinear.layers.linear import QuantLinear
 from qlinear.scheme import Scheme
@@ -31,6 +32,9 @@ class Ranks:
     def part(self, length: int) -> slice:
         step = self.part_length(length)
         return slice(self.rank * step, min((self.rank + 1) * step, length))
+
+    def holds(self, expert: Any) -> Any:
+        return expert % self.size == self.rank
 
     def share(self, whole: Tensor) -> Tensor:
         """Marks an input from which each rank computes something else, so that their gradients are summed."""
@@ -109,24 +113,31 @@ class ShardedLinear(QuantLinear):
             raise ValueError(f"{split.name}: under this tp_plan the input must be [..., {width}], not {list(x.shape)}")
 
 
-def run_own_experts(
-    run: Step, experts: int, ranks: Ranks, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """The forward of experts that are dealt out to the ranks, each one whole. `run` is their usual one."""
-    own = top_k_index % ranks.size == ranks.rank
-    x, weights = ranks.share(hidden_states), ranks.share(top_k_weights) * own
-    y = run(x, top_k_index.where(own, experts), weights)  # an index past the last one chooses none
-    if x.requires_grad:  # a rank whose experts got no token must still join the others' backward
-        y = y + x[:, :0].sum()
-    return ranks.sum(y)
+class ShardedExperts(QuantExperts):
+    """Every `ranks.size`-th expert, whole, which is exact in every scheme. Every rank must call it."""
+
+    def __init__(self, whole: QuantExperts, ranks: Ranks) -> None:
+        own = {name: one for name, one in whole.layers().items() if ranks.holds(int(name.partition(".")[0]))}
+        super().__init__(own, whole.recipe)
+        self._modules.update({name: one for name, one in whole._modules.items() if name not in whole.expert_names})
+        self.ranks = ranks
+        if finish := whole.recipe.finish:
+            self.recipe = whole.recipe._replace(finish=lambda y, local: finish(y, local * ranks.size + ranks.rank))
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+        ranks = self.ranks
+        x, weights = ranks.share(hidden_states), ranks.share(top_k_weights)
+        if not self.expert_names:  # it must still join the others' backward
+            return ranks.sum((x[:, :0].sum() + weights[:, :0].sum()).to(x.dtype).expand_as(x))
+        local = (top_k_index // ranks.size).where(ranks.holds(top_k_index), -1)
+        return ranks.sum(super().forward(x, local, weights))
 
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether this process holds only a part of the model, be it by qlinear's doing or by torch's."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     return any(isinstance(parameter, dtensor) for parameter in model.parameters()) or any(
-        isinstance(module, ShardedLinear) or getattr(vars(module).get("forward"), "func", None) is run_own_experts
-        for module in model.modules()
+        isinstance(module, ShardedLinear | ShardedExperts) for module in model.modules()
     )
 
 

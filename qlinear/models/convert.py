@@ -9,8 +9,9 @@ from qlinear.layers.dispatch import hook_like, hook_of, weights_present
 from qlinear.layers.floats import float_weight, weight_shape
 from qlinear.layers.linear import QuantLinear
 from qlinear.models.anatomy import joined
-from qlinear.models.experts import expert_linears, is_stacked_experts, own_copy, unstack
+from qlinear.models.experts import replace_experts
 from qlinear.models.rules import load_rules
+from qlinear.models.stacks import expert_linears, is_stacked_experts, own_copy
 from qlinear.models.targets import Selection, Target, select_layers
 from qlinear.notices import Notices, some_of
 from qlinear.scheme import Scheme
@@ -94,10 +95,9 @@ def _convert(model: nn.Module, target: Target) -> None:
             layers[part] = own_copy(layer) if choice is None else QuantLinear.from_float(layer, choice.scheme)
     for layer in layers.values() if (hook := hook_of(module)) else ():
         hook_like(layer, hook, hook.offload)
-    if "" not in layers:
-        unstack(module, layers)
-    for name in target.names if "" in layers else ():
-        model.set_submodule(name, layers[""])
+    new = layers[""] if "" in layers else replace_experts(model, target.names[0], layers)
+    for name in target.names:
+        model.set_submodule(name, new)
 
 
 def _size_in_bytes(model: nn.Module) -> int:

@@ -1,123 +1,117 @@
-"""Turns transformers' stacked MoE experts into one linear layer per expert and projection."""
+"""Puts a QuantExperts in the place of transformers' stacked experts, computing what they did."""
 
-import functools
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qlinear import private_names
-from qlinear.layers.dispatch import refresh_forward
-
-STACKS = ("gate_up_proj", "up_proj", "down_proj")  # [experts, rows, columns]; each may have a "_bias" beside it
-
-
-def is_stacked_experts(module: Any) -> bool:
-    """Whether the module follows transformers' experts interface, which tells us what its forward computes."""
-    weight = module._parameters.get("down_proj")
-    return getattr(weight, "ndim", 0) == 3 and hasattr(module, "has_gate") and bool(private_names.expert_gate(module))
+from qlinear.kernels.experts import ACTIVATIONS, Gate
+from qlinear.layers.dispatch import hook_like, hook_of
+from qlinear.layers.experts import QuantExperts, Recipe
+from qlinear.models.stacks import LLAMA4, Stacking, expert_linears, stacking_of
 
 
-def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    parameters = module.named_parameters(recurse=False)
-    return {name: parameter for name, parameter in parameters if name.removesuffix("_bias") in STACKS}
+def replace_experts(model: nn.Module, name: str, layers: Mapping[str, nn.Module] | None = None) -> QuantExperts:
+    """Without `layers`, it gets float ones that share the stacks' memory."""
+    stacked = model.get_submodule(name)
+    own = OwnGate(stacked)
+    finish = own.finish if getattr(stacked, "has_post_expert_norm", False) else None
+    recipe = Recipe(_equal_gate(own) or own, own.is_gated, own.stacking == LLAMA4, finish)
+    experts = QuantExperts(expert_linears(stacked) if layers is None else layers, recipe)
+    experts.stacking = own.stacking
+    experts._modules.update(stacked._modules)  # such as a norm, under the name that files give it
+    own.shell._modules = experts._modules
+    if own.stacking == LLAMA4:
+        parent = name.rpartition(".")[0]
+        _replace(model, parent, Llama4Block(model.get_submodule(parent)))
+    _replace(model, name, experts)
+    return experts
 
 
-def slices_of(module: Any, name: str, stack: Tensor) -> Iterator[tuple[str, str, Tensor]]:
-    """The layer ("3.up_proj"), the role ("weight" or "bias") and the values of each slice of a stacked parameter."""
-    projection, role = name.removesuffix("_bias"), "bias" if name.endswith("_bias") else "weight"
-    for index, values in enumerate(stack.detach()):
-        values = values.T if role == "weight" and module.is_transposed else values
-        if projection == "gate_up_proj":
-            gate, up = values.chunk(2) if module.is_concatenated else (values[0::2], values[1::2])
-            yield f"{index}.gate_proj", role, gate
-            yield f"{index}.up_proj", role, up
-        else:
-            yield f"{index}.{projection}", role, values
+def replaced_with(model: nn.Module, name: str) -> list[str]:
+    """The modules that `replace_experts` would take out of the model."""
+    return [name, *([name.rpartition(".")[0]] if stacking_of(model.get_submodule(name)) == LLAMA4 else [])]
 
 
-def expert_names(module: Any) -> list[str]:
-    """Of the layers that the stacks would become."""
-    projections = ["gate_proj"] * ("gate_up_proj" in module._parameters) + ["up_proj", "down_proj"]
-    return [f"{index}.{projection}" for index in range(len(module.down_proj)) for projection in projections]
+def _replace(model: nn.Module, name: str, new: nn.Module) -> None:
+    old = model.get_submodule(name)
+    if hook := hook_of(old):
+        hook_like(new, hook, offload=False)
+    model.set_submodule(name, new.train(old.training))
 
 
-def expert_linears(module: nn.Module) -> dict[str, nn.Linear]:
-    """Linear layers that share the module's memory, by the names that `unstack` gives them."""
-    tensors: dict[str, dict[str, Tensor]] = {}
-    for name, stack in stacked_parameters(module).items():
-        for layer, role, values in slices_of(module, name, stack):
-            tensors.setdefault(layer, {})[role] = values
-    return {layer: linear_from(**roles) for layer, roles in tensors.items()}
+class OwnGate:
+    """The model's own code between and after the projections, run on a copy of its module that has no weights."""
+
+    def __init__(self, stacked: Any) -> None:
+        self.stacking: Stacking = stacking_of(stacked)  # type: ignore[assignment]
+        self.is_gated = "gate_up_proj" in stacked._parameters
+        self.shell: Any = object.__new__(type(stacked))
+        holds_weights = ("forward", "_old_forward", "_hf_hook")
+        vars(self.shell).update({key: value for key, value in vars(stacked).items() if key not in holds_weights})
+        self.shell._parameters = {}
+
+    def __call__(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        if up is None or self.stacking == LLAMA4:
+            return self.shell.act_fn(gate) * (1 if up is None else up)  # type: ignore[no-any-return]
+        joined = torch.cat([gate, up], -1) if self.stacking.is_concatenated else torch.stack([gate, up], -1).flatten(-2)
+        return private_names.expert_gate(self.shell)(joined)  # type: ignore[no-any-return]
+
+    def finish(self, y: Tensor, experts: Tensor) -> Tensor:
+        return private_names.post_expert_norm(self.shell, y, experts)
+
+    def __repr__(self) -> str:
+        return f"the gate of {type(self.shell).__name__}"
 
 
-def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    linear.weight = nn.Parameter(weight)
-    linear.register_parameter("bias", None if bias is None else nn.Parameter(bias))
-    return linear
+def _equal_gate(own: OwnGate) -> Gate | None:
+    """The kernels' gate that computes the same, found by trying the module's own numbers as its limit and alpha."""
+    shell = own.shell
+    if isinstance(activation := getattr(shell, "act_fn", None), nn.Module) and activation.state_dict():
+        return None
+    sizes = [*(step / 4 for step in range(49)), *(2.0**power for power in range(4, 17))]
+    values = torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float32, device="cpu")
+    probe = [values.expand(len(values), -1), values[:, None].expand(-1, len(values))][: 1 + own.is_gated]
+    try:
+        wanted = own(*(one.clone() for one in probe)).cpu()
+    except (RuntimeError, NotImplementedError):  # it needs tensors of its own, or the real width
+        return None
+
+    numbers = [
+        value for key, value in vars(shell).items() if ("limit" in key or "alpha" in key) and _is_positive(value)
+    ]
+    for activation, limit, alpha, offset in itertools.product(ACTIVATIONS, [math.inf, *numbers], [1, *numbers], (0, 1)):
+        if alpha == 1 or activation == "silu":
+            gate = Gate(activation, limit, alpha, offset)
+            if _agree(gate, wanted, probe):
+                return gate
+    return None
 
 
-def own_copy(linear: Any) -> nn.Linear:
-    """An expert that stays float, without its hold on the whole stack."""
-    tensors = linear.named_parameters()
-    return linear_from(**{role: one.detach().clone(memory_format=torch.contiguous_format) for role, one in tensors})
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and value > 0
 
 
-def unstack(module: Any, layers: Mapping[str, nn.Module]) -> None:
-    """Replaces the module's stacked parameters with `layers`. It inherits from its class, for the activation."""
-    for name in stacked_parameters(module):
-        delattr(module, name)
-    for name, layer in layers.items():
-        index, projection = name.split(".")
-        if index not in module._modules:
-            module.add_module(index, nn.Module().train(module.training))
-        module.get_submodule(index).add_module(projection, layer.train(module.training))
-    module.__class__ = _unstacked_class(module.__class__)
-    refresh_forward(module)
-    private_names.mark_initialized(module)  # or transformers would look for the parameters
+def _agree(gate: Callable[..., Tensor], wanted: Tensor, probe: list[Tensor]) -> bool:
+    """To float32's rounding, which is far below what separates the two forms of GELU."""
+    found, factor = gate(*probe), 1 + probe[-1].abs() * (len(probe) > 1)
+    return found.shape == wanted.shape and bool(((found - wanted).abs() <= 2e-6 * (wanted.abs() + factor)).all())
 
 
-def is_unstacked_experts(module: nn.Module) -> bool:
-    return "0" in module._modules and bool(private_names.expert_gate(module))
+class Llama4Block(nn.Module):
+    """Llama 4's own block hands every token to every expert, scaled by zero for those that it did not choose."""
 
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.top_k, self.hidden_dim, self.num_experts = block.top_k, block.hidden_dim, block.num_experts
+        self.experts, self.router, self.shared_expert = block.experts, block.router, block.shared_expert
 
-@functools.cache
-def _unstacked_class(stacked: Any) -> type[nn.Module]:
-    """A forward set on the module itself would be a reference cycle, and keep the weights after `del model`."""
-
-    def reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
-        return _blank, (stacked,), module.__getstate__()
-
-    return type(stacked.__name__, (stacked,), {"forward": _forward, "__reduce_ex__": reduce})
-
-
-def _blank(stacked: Any) -> nn.Module:
-    return object.__new__(_unstacked_class(stacked))
-
-
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Sorts the tokens by expert, so that each expert runs once, and the host waits once for the counts."""
-    (tokens, top_k), experts = top_k_index.shape, module.num_experts
-    if tokens == 0:
-        return hidden_states.clone()
-    choices, order = top_k_index.flatten().sort(stable=True)
-    outputs = []
-    for index, x in enumerate(hidden_states[order // top_k].split(choices.bincount().tolist())):
-        if index >= experts:  # how a router says "none"
-            outputs.append(torch.zeros_like(x))
-        elif len(x):
-            expert = module._modules[str(index)]
-            outputs.append(expert.down_proj(_activate(module, expert, x)))
-    y = private_names.post_expert_norm(module, torch.cat(outputs), choices.clamp(max=experts - 1))
-    y = y[order.argsort()].view(tokens, top_k, -1)
-    return (y * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
-
-
-def _activate(module: Any, expert: Any, x: Tensor) -> Any:
-    if not module.has_gate:
-        return module.act_fn(expert.up_proj(x))
-    halves = [expert.gate_proj(x), expert.up_proj(x)]
-    joined = torch.cat(halves, -1) if module.is_concatenated else torch.stack(halves, -1).flatten(-2)
-    return private_names.expert_gate(module)(joined)
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        x = hidden_states.reshape(-1, self.hidden_dim)
+        scores, logits = self.router(x)
+        weights, index = scores.topk(self.top_k)
+        return self.shared_expert(x) + self.experts(x, index, weights), logits

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from qlinear.layers.floats import has_own_forward, linear_base
 from qlinear.layers.linear import QuantLinear
 from qlinear.models.anatomy import block_lists, is_outside, is_router, joined, tied_weights, transformers_models
-from qlinear.models.experts import expert_names, is_stacked_experts
+from qlinear.models.experts import replaced_with
 from qlinear.models.rules import Choice, Rules
+from qlinear.models.stacks import expert_names, is_stacked_experts, stacked_parameters
 from qlinear.models.writes import written_layers
 from qlinear.notices import Notices
 
 NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
 DONE = "already quantized"
 OUTSIDE = "outside the decoder's blocks; name it in include to quantize it"
+HOOKED = "has forward hooks, which would be lost"
 ROUTER = "an MoE router"  # tiny, and an error there changes which experts run
 # Parents that compute with their children's weights instead of calling them.
 WEIGHT_READERS = (nn.MultiheadAttention,)
@@ -138,7 +140,7 @@ class _Survey:
         if has_own_forward(module, linear_base(module) or type(module)):
             return "has its own forward"
         if not linear_base(module):
-            return None
+            return self._obstacle_to_experts(module, names[0])
         weight = module._parameters.get("weight")
         if any(f"{name}.weight" in self._tied for name in names) or (
             weight is not None and self._owners[_storage(weight)] > 1
@@ -151,7 +153,7 @@ class _Survey:
         if any(map(self._is_adapter, names)):
             return "part of an adapter"
         if module._forward_hooks or module._forward_pre_hooks:
-            return "has forward hooks, which would be lost"
+            return HOOKED
         return None
 
     def other_weights(self, module: nn.Module, names: list[str]) -> dict[str, str]:
@@ -162,6 +164,16 @@ class _Survey:
             return dict.fromkeys(matrices, EMBEDDING)
         routes = matrices and is_router(self._model, names[0])
         return dict.fromkeys(matrices, ROUTER if routes else "a weight outside any linear layer")
+
+    def _obstacle_to_experts(self, module: nn.Module, name: str) -> str | None:
+        if "" in (places := replaced_with(self._model, name)):
+            return "it cannot be replaced in place; pass the module that holds it"
+        if any(one._forward_hooks or one._forward_pre_hooks for one in map(self._model.get_submodule, places)):
+            return HOOKED
+        if name.endswith(".base_layer"):
+            return "an adapter adds to their floats; quantize first, and add the adapter then"
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        return "has other tensors than its experts'" if len(own) > len(stacked_parameters(module)) else None
 
     def _is_adapter(self, name: str) -> bool:
         """As PEFT's `q_proj.lora_A.default`."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qlinear.activations import activations_of
+from qlinear.layers.experts import QuantExperts
 from qlinear.layers.floats import float_weight, is_conv1d
-from qlinear.models.experts import is_unstacked_experts
 from qlinear.plain import PlainLayer
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
@@ -83,7 +83,7 @@ def _calibrate_layer(layer: Any, target: Target, solver: Solver, extent: Tensor)
 def _stages(block: nn.Module, names: Iterable[str], batch: Batch) -> list[tuple[list[str], bool]]:
     """Layers that can be calibrated together, in the order in which they run, and whether they are experts."""
     owners = {name: ".".join(name.split(".")[:-2]) for name in names}
-    routed = {name for name, owner in owners.items() if is_unstacked_experts(block.get_submodule(owner))}
+    routed = {name for name, owner in owners.items() if isinstance(block.get_submodule(owner), QuantExperts)}
     seen: dict[str, Tensor] = {}
     with _watching(block, owners, seen.setdefault):
         _run(block, batch.actual, batch)

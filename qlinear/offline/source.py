@@ -7,7 +7,8 @@ from torch import Tensor
 from qlinear.hf.names import LoadNames
 from qlinear.hf.survey import Survey
 from qlinear.models.anatomy import tied_weights
-from qlinear.models.experts import expert_linears, is_stacked_experts, slices_of, stacked_parameters, unstack
+from qlinear.models.experts import replace_experts
+from qlinear.models.stacks import is_stacked_experts, slices_of, stacked_parameters, stacking_of
 
 
 class Place(NamedTuple):
@@ -28,7 +29,7 @@ class FloatSource:
             if stacks and all(f"{name}.{key}" in self.places.keys() | one_by_one for key in stacks):
                 for key, stack in stacks.items():
                     if place := self.places.pop(f"{name}.{key}", None):
-                        parts = slices_of(module, key, stack)
+                        parts = slices_of(stacking_of(module), key, stack)
                         self.places |= {f"{name}.{one}.{role}": Place(place.stored, part) for one, role, part in parts}
                 self.stacks.append(name)
         self.unstack(model)
@@ -36,8 +37,8 @@ class FloatSource:
         self.whole = {name: place.stored for name, place in self.places.items() if place.part is None}
 
     def unstack(self, model: Any) -> None:
-        for module in map(model.get_submodule, self.stacks):
-            unstack(module, expert_linears(module))
+        for name in self.stacks:
+            replace_experts(model, name)
 
     def read(self, name: str) -> Tensor:
         ties = [other for tie in self._ties.items() if name in tie for other in tie]

@@ -6,7 +6,7 @@ only while PEFT is asking, since other code takes an nn.Linear for a float layer
 
 import functools
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +14,9 @@ from torch import nn
 
 from qlinear import private_names
 from qlinear.hf.adapters import STORED_ADAPTER
+from qlinear.layers.experts import QuantExperts
 from qlinear.layers.linear import QuantLinear
 from qlinear.layers.sharded import is_sharded
-from qlinear.models.experts import STACKS, is_unstacked_experts
 from qlinear.notices import some_of
 
 
@@ -41,16 +41,12 @@ def teach(tuner: Any) -> None:
                 "a quantized model that is sharded for tensor parallelism takes no adapter. "
                 "Load it with device_map instead"
             )
-        stacks = {name: module for name, module in model.named_modules() if is_unstacked_experts(module)}
-        if named := _stacked_targets(self.peft_config[adapter_name], stacks):
-            raise ValueError(
-                f"quantized experts take no adapter, but this one has target_parameters for them{some_of(named)}. "
-                "Keep them float with skip=['experts'], or merge the adapter into the float model and quantize that"
-            )
-        with _out_of_sight(stacks.values()), _posing_as_linear(model):
+        from qlinear.plugins.peft_experts import posing_as_stacks  # PEFT is whole only by now
+
+        with posing_as_stacks(model), _posing_as_linear(model):
             result = inject(self, model, adapter_name, *arguments, **keywords)
         _refuse_full_training(model)
-        _report_experts(self, self.peft_config[adapter_name], stacks)
+        _report_experts(self, self.peft_config[adapter_name], model)
         return result
 
     tuner.inject_adapter = inject_adapter
@@ -74,37 +70,19 @@ def _posing_as_linear(model: nn.Module) -> Iterator[None]:
                 layer.__class__ = type(layer).__bases__[0]
 
 
-@contextmanager
-def _out_of_sight(stacks: Collection[nn.Module]) -> Iterator[None]:
-    """PEFT would train adapters on single experts, and then lose them: it loads those of experts only into stacks."""
-    experts = [stack.requires_grad_(False)._modules for stack in stacks]
-    for stack in stacks:
-        stack._modules = {}
-    try:
-        yield
-    finally:
-        for stack, own in zip(stacks, experts, strict=True):
-            stack._modules = own
-
-
-def _stacked_targets(config: Any, stacks: Collection[str]) -> list[str]:
-    """The config's target_parameters that the experts would have as floats."""
-    names = [f".{stack}.{projection}" for stack in stacks for projection in STACKS]
-    targets = getattr(config, "target_parameters", None) or ()
-    return sorted(target for target in targets if any(name.endswith(f".{target}") for name in names))
-
-
-def _report_experts(tuner: Any, config: Any, stacks: dict[str, nn.Module]) -> None:
-    unmet = _stacked_targets(config, stacks)  # which PEFT has made of target_modules
-    if unmet:  # so that the saved config describes the saved weights
-        config.target_parameters = sorted(set(config.target_parameters) - set(unmet))
-    first_experts = (
-        f"{stack}.0.{name}" for stack, module in stacks.items() for name in _layers(module.get_submodule("0"))
-    )
-    if unmet or any(private_names.peft_targets(tuner, config, name) for name in first_experts):
+def _report_experts(tuner: Any, config: Any, model: nn.Module) -> None:
+    """For most architectures, PEFT itself takes the name of an expert's layer to mean its stack."""
+    missed = [
+        name
+        for name, block in model.named_modules()
+        if isinstance(block, QuantExperts)
+        and not name.endswith(".base_layer")
+        and any(private_names.peft_targets(tuner, config, f"{name}.{layer}") for layer in list(block.layers())[:3])
+    ]
+    if missed:
         warnings.warn(
-            f"qlinear: quantized experts take no adapter, and are left as they are{some_of(list(stacks))}. "
-            "To adapt them, keep them float with skip=['experts']",
+            f"qlinear: target_modules does not reach these experts, as it would not their floats{some_of(missed)}. "
+            "To adapt them with LoRA, pass target_parameters=['experts.gate_up_proj', 'experts.down_proj']",
             stacklevel=1,
         )
 

@@ -55,8 +55,8 @@ def test_an_sm_takes_tile_after_tile(scheme):
     [("w4a16", {}), ("w4a8-int8", {"order": "ungated"}), ("fp8-block", {"weighs_inputs": True}), ("fp8-tensor", {})],
 )
 def test_edges_of_experts(scheme, gate):
-    block = Block.random(scheme, 3, 203, 77, "cuda", gate, bias=FP32)
+    block = Block.random(scheme, 3, 203 if gate else 200, 77, "cuda", gate, bias=FP32)
     x, index, factors = block.routing(11, 3)
     index[::3, 1], index[1::3, 2] = -1, 3
-    for names in block.every_kernel(lambda kernels: [kernels[0], kernels[-1]]):
+    for names in block.every_kernel(lambda kernels: kernels[::9]):
         block.check(x, index, factors, label=names)

@@ -158,15 +158,22 @@ def test_wide_layers_leave_no_room_for_their_ctas_to_pile_up_behind_the_quantize
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-def test_experts_get_two_kernels_with_one_tile_of_tokens(gpu, scheme):
-    up, down = (shape_of(layout_of(scheme, n, k), k, gpu) for n, k in ((1536, 2048), (2048, 768)))
-    choices = expert_plans.choose(gpu, up, down, 128)
-    assert choices[0].pairs == 1 and all(one.up.tokens == one.down.tokens for one in choices)
-    assert choices[0].up.tokens <= 16 < choices[-1].up.tokens
+def test_experts_get_wider_tiles_as_their_tokens_grow(gpu, scheme):
+    ranges = expert_plans.choose_kernels(gpu, shape_of(layout_of(scheme, 1536, 2048), 2048, gpu), 128)
+    assert ranges[0][0] == 1 and ranges[0][1].tokens <= 16 < ranges[-1][1].tokens
+    assert ranges[-1][1].splits == 1
 
 
 @pytest.mark.parametrize(("pairs", "experts", "tokens"), [(8, 128, 8), (1024, 128, 8), (4096, 64, 64), (8192, 8, 256)])
 def test_the_expected_tiles_are_those_of_random_routings(pairs, experts, tokens):
     counts = [torch.randint(experts, (pairs,)).bincount() for _ in range(50)]
     mean = sum(float((one / tokens).ceil().sum()) for one in counts) / len(counts)
-    assert expert_plans.token_tiles(pairs, experts, tokens) == pytest.approx(mean, rel=0.06)
+    assert expert_plans.Load(None, experts, pairs).token_tiles(tokens) == pytest.approx(mean, rel=0.06)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("experts", [1, 2, 5, 1024])
+def test_any_count_of_experts_gets_a_plan_for_any_count_of_pairs(gpu, experts):
+    shape = shape_of(layout_of("w4a16", 96, 40), 40, gpu)
+    ranges = expert_plans.choose_kernels(gpu, shape, experts)
+    assert ranges[0][0] == 1 and {kernel for _, kernel in ranges} <= set(expert_plans.routable_kernels(gpu, shape))

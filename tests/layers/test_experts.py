@@ -1,5 +1,4 @@
 import copy
-import itertools
 import math
 
 import pytest
@@ -44,11 +43,23 @@ def test_zero_points_and_small_groups(device, scheme, group_size):
 @pytest.mark.gpu
 def test_every_kernel_takes_routed_tiles(scheme):
     """Enough tiles that an SM takes several, of experts with no token, a few, and more than one tile's."""
-    block = Block.random(scheme, 40, 1100, 360, "cuda", bias=BF16)
+    block = Block.random(scheme, 40, 1104, 360, "cuda", bias=BF16)
     x, index, factors = block.routing(400, 3)
-    index[:, 0], index[index % 7 == 3] = 39, -1
+    index[:, 0], index[:250, 1], index[index % 7 == 3] = 39, 38, -1
+    index[:130, 2] = 1
     for names in block.every_kernel():
         block.check(x, index, factors, label=names)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gate", [{}, *GATES[4:]], ids=str)
+def test_few_pairs_take_two_launches(scheme, gate):
+    block = Block.random(scheme, 12, 1096, 152, "cuda", gate, bias=FP16)
+    block.layer._most_direct_pairs = 100
+    for tokens, top_k, dtype in ((1, 1, BF16), (1, 6, FP16), (5, 16, BF16), (2, 17, BF16)):
+        x, index, factors = block.routing(tokens, top_k, dtype)
+        index[:, 2::3], factors[:, 2::3] = 12, math.nan
+        block.check(x, index, factors, label=(tokens, top_k))
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "fp8-block", "fp8-tensor"])
@@ -134,9 +145,7 @@ def test_bad_experts_are_refused_by_name():
         (([up], [down]), {"down_bias": torch.zeros(200)}, r"down_bias must be \[1, 200\]"),
         (([up], [down]), {"activation": "swish"}, "activation must be one of silu"),
         (([up], [down]), {"activation": "gelu", "alpha": 2}, "alpha is only for silu"),
-        (([up], [down]), {"scheme": "w4a8-int8", "symmetric_activations": False}, "no zero points"),
         (([QuantizedWeight(*up, None, None, 100)], [down]), {}, "blocks of 1 x 100 are not those of w4a16"),
-        (([QuantizedWeight(*up, None, torch.arange(200) % 2, 128)], [down]), {}, "no act-order"),
     ):
         with pytest.raises(ValueError, match=cause):
             QuantExperts.from_quantized(ups, downs, **keywords)
@@ -150,6 +159,3 @@ def test_bad_calls_are_refused():
             block.layer(*arguments)
     with pytest.raises(TypeError, match="int32 or int64"):
         block.layer(x, factors, index)
-    for wants_x, wants_factors in itertools.permutations((True, False)):
-        with pytest.raises(NotImplementedError, match="no gradients"):
-            block.layer(x.requires_grad_(wants_x), index, factors.requires_grad_(wants_factors))

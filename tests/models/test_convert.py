@@ -9,7 +9,7 @@ from torch import nn
 
 import qlinear
 from qlinear import QuantLinear, quantize_model
-from qlinear.models.experts import expert_linears, unstack
+from qlinear.models.experts import replace_experts
 from tiny_checkpoints import TOKENS, assert_same_layers, float_model, logits
 
 SMALL = {"vocab_size": 100, "bos_token_id": 0, "eos_token_id": 1}
@@ -80,8 +80,8 @@ def test_t5_which_reads_its_layers_weight_runs_without_expanding_them():
 def test_stacked_experts_become_single_layers_that_compute_the_same(kind):
     model = float_model(kind)
     expected = logits(model)
-    for layer in model.model.layers:
-        unstack(layer.mlp.experts, expert_linears(layer.mlp.experts))
+    for index in range(len(model.model.layers)):
+        replace_experts(model, f"model.layers.{index}.mlp.experts")
     torch.testing.assert_close(logits(model), expected)
 
 

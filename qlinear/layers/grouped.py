@@ -1,0 +1,172 @@
+"""One projection of all of a block's experts, as one packed weight.
+
+As in merged.py, this owns the memory, and each expert's layers keep views of their part.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qlinear.kernels import expert_plans, experts, ops, plan
+from qlinear.kernels.catalog import Gpu, shape_of
+from qlinear.kernels.experts import MOST_EXPERTS
+from qlinear.kernels.families import Kernel, Shape
+from qlinear.kernels.layout import BUFFERS, Layout, PackedWeight
+from qlinear.kernels.tiling import STRIP
+from qlinear.layers.gradients import FrozenExperts
+from qlinear.layers.linear import KERNEL_DTYPES, QuantLinear
+from qlinear.layers.merged import differ, leave_view
+from qlinear.number_types import Number
+
+Parts = Sequence[Sequence[Any]]  # each expert's layers that read one input: gate and up, or a single one
+
+
+def obstacle(parts: Parts) -> str | None:
+    """Why one weight would not be exactly these layers, if it would not."""
+    layers = [layer for own in parts for layer in own]
+    if not 0 < len(parts) <= MOST_EXPERTS:
+        return f"there are {len(parts)}, and a block takes 1 to {MOST_EXPERTS}"
+    if any(type(layer) is not QuantLinear for layer in layers):
+        return "some of their layers are not plain QuantLinear"
+    if any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers):
+        return "their layers have forward hooks"
+    if differ([layer.codes.device for layer in layers]) or layers[0].codes.is_meta:
+        return "they are offloaded, or on several devices"
+    return weight_obstacle([[layer.packed for layer in own] for own in parts]) or (
+        "their biases differ in kind" if differ([getattr(layer.bias, "dtype", None) for layer in layers]) else None
+    )
+
+
+def weight_obstacle(parts: Sequence[Sequence[PackedWeight]]) -> str | None:
+    if differ([(_kind(pack.layout), pack.width) for own in parts for pack in own]):
+        return "their schemes or group sizes differ"
+    for name, meaning in (("columns", "column orders"), ("input_range", "static activation scales")):
+        for own in parts:
+            if differ([None if (tensor := getattr(pack, name)) is None else tensor.tolist() for pack in own]):
+                return f"an expert's gate and up projection have different {meaning}"
+    return None
+
+
+def _kind(layout: Layout) -> Layout:
+    """Without what depends on the values: whether zero points happen to be small, or a static one happens to be 0."""
+    zero_type = Number.INT8.stored if layout.zeros is Number.INT4 else layout.zero_type
+    return layout._replace(zero_type=zero_type, asymmetric=layout.asymmetric * (not layout.is_static))
+
+
+def joined_layout(layouts: Sequence[Layout]) -> Layout:
+    """Each weight is padded to whole strips, and to whole blocks unless it is a single one."""
+    first = layouts[0]
+    one_block = first.block_rows >= first.n and not first.tiled
+    unit = STRIP if one_block and first.group_size >= first.k else math.lcm(STRIP, first.block_rows)
+    height = -(-first.n // unit) * unit
+    return first._replace(
+        n=height * len(layouts),
+        block_rows=height if one_block else first.block_rows,
+        zero_type=min(layout.zero_type for layout in layouts),  # the wider
+        asymmetric=max(layout.asymmetric for layout in layouts),
+    )
+
+
+def expert_shape(joined: Layout, width: int, count: int, gpu: Gpu) -> Shape:
+    return shape_of(joined._replace(n=joined.n // count), width, gpu)
+
+
+class GroupedLinear:
+    def __init__(self, parts: Parts) -> None:
+        """They must have no `obstacle`."""
+        self.layers: list[QuantLinear] = [layer for own in parts for layer in own]
+        self.count, self.out_features = len(parts), self.layers[0].out_features
+        with torch.inference_mode(False), torch.no_grad():
+            self.packed, self.bias = _joined(self.layers, [own[0] for own in parts])
+        self._addresses = _addresses(self.layers)
+        self._layout_text, self._plan = self.packed.layout.as_text(), ""
+        if self.packed.codes.is_cuda:
+            with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
+                self._make_plan()
+
+    @property
+    def is_planned(self) -> bool:
+        return bool(self._plan)
+
+    def holds(self, parts: Parts) -> bool:
+        """Whether these are its layers, and their tensors still lie in its memory."""
+        layers = [layer for own in parts for layer in own]
+        return layers == self.layers and _addresses(layers) == self._addresses
+
+    def arguments(self, x: Tensor) -> tuple[Any, ...]:
+        """Its share of an op's."""
+        if not self._plan and is_fused(x):
+            self._make_plan()
+        return *self.packed[:-1], self.bias, self._layout_text, self._plan
+
+    def __call__(self, rows: Tensor, index: Tensor) -> list[Tensor]:
+        """Each part's product with the rows, of which `index` gives the experts. A row with none gets zeros."""
+        run = FrozenExperts.apply if torch.is_grad_enabled() and rows.requires_grad else GroupedLinear.multiply
+        products = run(self, rows.contiguous(), index.contiguous())
+        return [part[:, : self.out_features] for part in products.chunk(len(self.layers) // self.count, 1)]
+
+    def multiply(self, rows: Tensor, index: Tensor) -> Tensor:
+        arguments = rows, index[:, None], *self.arguments(rows), self.count
+        return self.run(experts.routed_linear, experts.routed_linear_by_reference, *arguments)[:, 0]
+
+    def run(self, op: Any, reference: Any, x: Tensor, *arguments: Any) -> Tensor:
+        if is_fused(x) or x.is_cpu:
+            return ops.call(op, x, *arguments)
+        self.layers[0]._report_reference()
+        return reference(x, *arguments)  # type: ignore[no-any-return]
+
+    def target(self) -> tuple[Gpu, Shape]:
+        gpu = ops.describe_gpu(self.packed.codes.device.index)
+        return gpu, expert_shape(self.packed.layout, self.layers[0].packed.width, self.count, gpu)
+
+    def force(self, kernel: Kernel) -> None:
+        """For tests and tuning."""
+        self._plan = expert_plans.encode([(1, kernel)])
+
+    def ranges(self) -> plan.Ranges:
+        return expert_plans.choose_kernels(*self.target(), self.count)
+
+    def _make_plan(self) -> None:
+        self._plan = expert_plans.encode(self.ranges())
+        ops.await_weights(self.packed.codes.device)
+
+
+def is_fused(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype in KERNEL_DTYPES
+
+
+def _joined(layers: Sequence[QuantLinear], firsts: Sequence[QuantLinear]) -> tuple[PackedWeight, Tensor | None]:
+    layout = joined_layout([layer.packed.layout for layer in layers])
+    height = layout.n // len(layers)
+    if layout.tiled:
+        codes, groups = (_share(layers, name, height // STRIP, dim=1) for name in ("codes", "groups"))
+    else:
+        codes, groups = _share(layers, "codes", height), _share(layers, "groups", height // layout.block_rows)
+    channels = _share(layers, "channels", height if layout.tiled else height * torch.float32.itemsize)
+    if (columns := _share(firsts, "columns", firsts[0].packed.width)) is not None:
+        columns = columns.view(len(firsts), -1)
+        columns[[layer.columns is None for layer in firsts]] = torch.arange(columns.shape[1]).to(columns)
+    if (static := _share(firsts, "input_range", 2 * torch.float32.itemsize)) is not None:
+        static = static.view(len(firsts), -1)
+    return PackedWeight(codes, groups, channels, columns, static, layout), _share(layers, "bias", height)
+
+
+def _share(layers: Sequence[nn.Module], name: str, length: int, dim: int = 0) -> Any:
+    """Joins the layers' tensors of this name, each padded with zeros to `length`, and leaves each with a view."""
+    parts = [getattr(layer, name) for layer in layers]
+    if (like := next((part for part in parts if part is not None), None)) is None:
+        return None
+    whole = like.new_zeros(*like.shape[:dim], length * len(layers), *like.shape[dim + 1 :])
+    for index, (layer, part) in enumerate(zip(layers, parts, strict=True)):
+        if part is not None:
+            leave_view(layer, name, whole.narrow(dim, index * length, part.shape[dim]).copy_(part))
+    return whole
+
+
+def _addresses(layers: Sequence[QuantLinear]) -> list[int]:
+    tensors = (getattr(layer, name) for layer in layers for name in (*BUFFERS, "bias"))
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
