@@ -26,7 +26,7 @@ SCHEMES = ("w4a16", "fp8-block", "w4a8-fp8", "w4a8-int8")  # between them, every
 BATCHES, HELD_OUT_BATCHES = (1, 3, 12, 48, 192, 768, 3072), (1, 8, 32, 128, 512, 4096)
 WORTH_TIMING, MOST_PER_FAMILY = 1.5, 9  # times the best estimate
 # In microseconds: the other steps of a block, which no choice of kernel changes.
-STEP_COSTS = {"steps": 7.77, "steps_per_mb": 0.256}
+STEP_COSTS = {"steps": 9.36, "steps_per_mb": 0.297}
 
 
 def time_block(blocks: list[QuantExperts], sizes: Sizes, tokens: int) -> list[dict[str, float]]:
@@ -61,7 +61,7 @@ def measure(path: Path, schemes: list[str]) -> None:
     rows = []
     for scheme, sizes in itertools.product(schemes, map(Sizes._make, FITTED_BLOCKS + HELD_OUT_BLOCKS)):
         blocks = random_blocks(sizes, scheme)
-        layouts = [one.packed.layout._replace(n=one.packed.layout.n // one.count) for one in blocks[0].projections()]
+        layouts = [one.outline.layout for one in blocks[0].projections()]
         rows += [
             {"scheme": scheme, "sizes": sizes, "layouts": layouts, "m": m, "times": time_block(blocks, sizes, m)}
             for m in (HELD_OUT_BATCHES if sizes in HELD_OUT_BLOCKS else BATCHES)

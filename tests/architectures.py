@@ -18,15 +18,19 @@ SIZES = {
     "intermediate_size ffn_dim ffn_hidden_size n_inner d_ff d_inner decoder_ffn_dim encoder_ffn_dim out_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size dense_intermediate_size attention_hidden_size "
-    "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions lru_width mamba_d_ssm",
+    "first_dense_intermediate_size shared_experts_intermediate_size share_expert_dim moe_hidden_size "
+    "unpadded_vocab_size vocab_size vocab_size_per_layer_input max_position_embeddings "
+    "n_positions lru_width mamba_d_ssm",
     64: "q_lora_rank kv_lora_rank hidden_size_per_layer_input index_head_dim o_lora_rank",
-    32: "head_dim global_head_dim v_head_dim d_kv kv_channels linear_key_head_dim linear_value_head_dim",
+    32: "head_dim global_head_dim v_head_dim d_kv kv_channels linear_key_head_dim linear_value_head_dim "
+    "swa_head_dim linear_head_dim",
     16: "qk_nope_head_dim qk_rope_head_dim rotary_dim mamba_d_state ssm_state_size mamba_chunk_size chunk_size",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads linear_num_key_heads linear_num_value_heads index_n_heads mamba_n_heads "
+    "swa_num_attention_heads swa_num_key_value_heads linear_num_heads index_num_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers decoder_layers encoder_layers depth "
-    "num_experts_per_tok moe_k moe_topk top_k_experts",
+    "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts",
     1: "n_group topk_group first_k_dense_replace n_shared_experts",
     0: "num_kv_shared_layers",
 }
@@ -69,7 +73,10 @@ def tiny_model(name, **changes):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             kind = getattr(transformers, name)
-            config = kind.config_class(**_shrunk(kind.config_class()) | CHANGES.get(name, {}) | changes)
+            sizes = _shrunk(kind.config_class())
+            for key, value in (CHANGES.get(name, {}) | changes).items():
+                sizes[key] = sizes[key] | value if key.endswith("_config") else value
+            config = kind.config_class(**sizes)
             with torch.device("meta"):
                 if kind._from_config(config).num_parameters() > MOST_PARAMETERS:
                     return None

@@ -96,14 +96,13 @@ __device__ void prefetch_weights(const Job& job) {
                   kPieceBytes);
 }
 
-template <typename T>
-__device__ void copy_step(const Job& job, int item, int step) {
+template <typename T, typename RowOf>
+__device__ void copy_step(const Job& job, int item, int step, RowOf row_of) {
   const int pair = item * job.copies, expert = job.copies == 1 ? expert_of(job.routing, pair) : 0;
-  if (expert < 0) return;
   TeamWriter<T> writer(job.out, step);
   const int64_t start = int64_t(job.items_per_token.div(item)) * job.tokens.stride;
   const auto load = [&](int i) {
-    return Piece<T>::load({job.tokens.data, kDTypeOf<T>}, start, writer.columns(i, job.tokens.columns, expert));
+    return Piece<T>::load({job.tokens.data, kDTypeOf<T>}, start, writer.columns(i, job.tokens.columns, max(expert, 0)));
   };
   Piece<T> pieces[] = {load(0), load(1)};
   if (job.weights.data != nullptr) {
@@ -114,7 +113,29 @@ __device__ void copy_step(const Job& job, int item, int step) {
   writer.hold(pieces[0].rounded(), pieces[1].rounded());
 #pragma unroll 4
   for (int copy = 0; copy < job.copies; ++copy) {
-    if (const int row = job.routing.rows[pair + copy]; row >= 0) writer.store(row, expert);
+    if (const int row = row_of(pair + copy); row >= 0 && expert >= 0) writer.store(row, expert);
+  }
+}
+
+// For so few pairs that they seldom share an expert. One without an expert gets a tile too, which nothing reads.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads, 1) unsorted_kernel(const __grid_constant__ Job job) {
+  release_next_kernel();
+  const Routing& routing = job.routing;
+  if (job.pieces_per_cta > 0 && threadIdx.x >= blockDim.x - 32) prefetch_weights(job);
+  await_previous_kernel();
+  const int pair = blockIdx.x, row = pair * routing.alignment;
+  if (pair >= routing.pairs) return;
+  for (int step = threadIdx.x / kTeamLanes; step < job.out.steps; step += blockDim.x / kTeamLanes)
+    copy_step<T>(job, pair, step, [&](int) { return row; });
+  const int expert = expert_of(routing, pair), from_last = blockDim.x - 1 - threadIdx.x;
+  if (from_last == 0) routing.rows[pair] = expert < 0 ? -1 : row;
+  for (int side = 0; side < 2 && job.tables[side].tiles.list != nullptr; ++side) {
+    const auto& [tiles, strips, codes] = job.tables[side];
+    const int channel_tiles = job.channel_tiles[side];
+    if (from_last == 0 && pair == 0) *tiles.count = routing.pairs * channel_tiles;
+    for (int tile = from_last; tile < channel_tiles; tile += blockDim.x)
+      tiles.list[pair * channel_tiles + tile] = {tile * tiles.strips, row, max(expert, 0) * strips, row + 1};
   }
 }
 
@@ -175,8 +196,14 @@ __global__ void __launch_bounds__(kMaxThreads, 1) spread_kernel(const __grid_con
     int item, step;
     job.out.steps(item, step, team);
     if ((first_item + item) * job.copies >= end) return;
-    copy_step<T>(job, first_item + item, step);
+    copy_step<T>(job, first_item + item, step, [&](int pair) { return routing.rows[pair]; });
   }
+}
+
+template <typename T>
+void launch_job(const Job& job, const Grid& grid, bool sorts, int device, cudaStream_t stream) {
+  if (sorts) launch_kernel<spread_kernel<T>>(grid, device, stream, job);
+  else launch_kernel<unsorted_kernel<T>>(grid, device, stream, job);
 }
 
 }  // namespace
@@ -204,8 +231,9 @@ void ExpertSteps::spread(Source tokens, Floats weights, Target out, Table first,
       round_up<int>(std::min<int64_t>(int64_t(job.items_per_cta) * out.steps * kTeamLanes, kMaxThreads), 64);
   Grid grid{sms, std::clamp(std::max(lanes + 64, round_up(routing.pairs / 8, 64)), kFewThreads, kMaxThreads)};
   grid.leaves_shared_memory = true;
-  if (type == DType::kBFloat16) launch_kernel<spread_kernel<bf16>>(grid, device, stream, job);
-  else launch_kernel<spread_kernel<fp16>>(grid, device, stream, job);
+  const bool seldom_shared = routing.pairs == routing.top_k || 8 * routing.pairs <= routing.experts;
+  const bool sorts = !seldom_shared || routing.pairs > std::min(routing.experts, sms);
+  (type == DType::kBFloat16 ? launch_job<bf16> : launch_job<fp16>)(job, grid, sorts, device, stream);
 }
 
 }  // namespace qlinear

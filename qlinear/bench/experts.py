@@ -1,6 +1,7 @@
 """Times a whole block of experts, from the tokens and their routing to the weighted sum."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from qlinear.scheme import Scheme
 
 DISTINCT = 3  # experts with weights of their own. The rest are copies, which take as long
 HEADING = (
-    f"{'scheme':<12}{'experts x top-k x K x N':>24}{'tokens':>7}{'error':>9}{'us':>10}{'GB/s':>7}{'TFLOPS':>8}"
+    f"{'scheme':<12}{'E x top-k x hidden x inner':>27}{'M':>7}{'error':>9}{'us':>10}{'GB/s':>7}{'TFLOPS':>8}"
     f"{'bf16 us':>10}{'speed-up':>10}  kernels"
 )
 
@@ -35,7 +36,7 @@ class Sizes(NamedTuple):
 class Row(NamedTuple):
     scheme: str
     sizes: Sizes
-    tokens: int
+    m: int
     error: float  # relative L2 distance from float32 arithmetic on the exact dequantized weights
     microseconds: float
     gigabytes_per_second: float  # the weights of the experts that had tokens
@@ -43,11 +44,19 @@ class Row(NamedTuple):
     bf16_microseconds: float | None  # on PyTorch's grouped kernel
     kernels: tuple[str, ...]
 
+    @property
+    def title(self) -> str:
+        return f"experts: {self.sizes}"
+
+    @property
+    def speedup(self) -> float:
+        return (self.bf16_microseconds or math.nan) / self.microseconds
+
     def __str__(self) -> str:
         floats = self.bf16_microseconds
-        rival = f"{'-':>10}" * 2 if floats is None else f"{floats:>10.1f}{floats / self.microseconds:>9.2f}x"
+        rival = f"{'-':>10}" * 2 if floats is None else f"{floats:>10.1f}{self.speedup:>9.2f}x"
         return (
-            f"{self.scheme:<12}{self.sizes!s:>24}{self.tokens:>7}{self.error:>9.4f}{self.microseconds:>10.1f}"
+            f"{self.scheme:<12}{self.sizes!s:>27}{self.m:>7}{self.error:>9.4f}{self.microseconds:>10.1f}"
             f"{self.gigabytes_per_second:>7.0f}{self.teraflops:>8.1f}{rival}  {', '.join(self.kernels)}"
         )
 

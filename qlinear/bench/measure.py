@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from qlinear.bench.experts import Sizes
 from qlinear.bench.pytorch_kernels import pytorch_microseconds
 from qlinear.bench.timing import cold_copies, microseconds, random_linear, size_in_bytes
 from qlinear.layers.linear import QuantLinear
-from qlinear.models.convert import linear_shapes
+from qlinear.models.convert import converted_shapes
 from qlinear.scheme import Scheme
 
 HEADING = (
@@ -32,6 +33,10 @@ class Row(NamedTuple):
     pytorch_microseconds: float | None = None  # of its own kernel for the scheme
 
     @property
+    def title(self) -> str:
+        return f"N = {self.n}, K = {self.k}"
+
+    @property
     def speedup(self) -> float:
         return self.bf16_microseconds / self.microseconds
 
@@ -44,14 +49,15 @@ class Row(NamedTuple):
         )
 
 
-def model_shapes(name: str) -> list[tuple[int, int]]:
-    """The distinct (N, K) that quantize_model would convert. Only the model's config is read."""
+def model_shapes(name: str) -> tuple[list[tuple[int, int]], list[Sizes]]:
+    """The distinct (N, K), and blocks of experts, that quantize_model would convert. Only a config is read."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     with torch.device("meta"):
         model: nn.Module = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    return list(dict.fromkeys(linear_shapes(model)))
+    layers, blocks = converted_shapes(model)
+    return list(dict.fromkeys(layers)), list(dict.fromkeys(map(Sizes._make, blocks)))
 
 
 @torch.no_grad()

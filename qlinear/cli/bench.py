@@ -4,11 +4,14 @@ import argparse
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from qlinear.bench.measure import HEADING, Row, measure, model_shapes
+from qlinear.bench import experts
+from qlinear.bench.measure import HEADING, measure, model_shapes
 from qlinear.cli.arguments import add_batches, positive
+from qlinear.kernels.experts import MOST_EXPERTS
 from qlinear.scheme import load_scheme, presets
 
 LLAMA_8B_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -18,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--shapes", nargs="+", type=_shape, default=LLAMA_8B_SHAPES, metavar="NxK", help="default: Llama-3 8B's layers"
+    )
+    source.add_argument(
+        "--experts", nargs="+", type=_block, metavar="ExKxHxI", help="MoE blocks: experts x top-k x hidden x inner"
     )
     source.add_argument("--model", help="take the shapes from this model's config (a hub name or a folder)")
     usual = f"default: all of {', '.join(presets())}; with --group-size, those that have groups"
@@ -41,22 +47,40 @@ def run(args: argparse.Namespace) -> None:
         from qlinear.bench import chart
 
         chart.check_format(args.chart)
-    shapes = model_shapes(args.model) if args.model else args.shapes
+    shapes, blocks = (
+        model_shapes(args.model) if args.model else ([], args.experts) if args.experts else (args.shapes, [])
+    )
     if not torch.cuda.is_available():
         raise ValueError("bench times the CUDA kernels, and torch sees no CUDA GPU")
 
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    print(machine, HEADING, sep="\n")
-    rows: list[Row] = []
-    for n, k in shapes:
-        for row in measure(schemes, n, k, args.batches, args.spaced):
-            print(row, flush=True)
-            rows.append(row)
-        if args.json:  # after every shape, so that an interrupt keeps what was measured
-            settings = {"machine": machine, "group_size": args.group_size, "spaced": args.spaced}
-            args.json.write_text(json.dumps(settings | {"rows": [row._asdict() for row in rows]}) + "\n")
+    settings = {"machine": machine, "group_size": args.group_size, "spaced": args.spaced}
+    print(machine)
+    tables: dict[str, list[Any]] = {"rows": [], "experts": []}
+    for key, heading, runs in (
+        ("rows", HEADING, [measure(schemes, n, k, args.batches, args.spaced) for n, k in shapes]),
+        ("experts", experts.HEADING, [experts.measure(schemes, one, args.batches, args.spaced) for one in blocks]),
+    ):
+        if runs:
+            print(heading)
+        for rows in runs:
+            for row in rows:
+                print(row, flush=True)
+                tables[key].append(row)
+            if args.json:  # after every shape, so that an interrupt keeps what was measured
+                saved = {name: [row._asdict() for row in table] for name, table in tables.items()}
+                args.json.write_text(json.dumps(settings | saved) + "\n")
     if args.chart:
-        chart.save_chart(rows, machine, args.chart)
+        chart.save_chart(tables["rows"] + tables["experts"], machine, args.chart)
+
+
+def _block(text: str) -> experts.Sizes:
+    if not re.fullmatch(r"\d+([xX]\d+){3}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not experts x top-k x hidden x inner, such as 128x8x2048x768")
+    sizes = experts.Sizes(*map(positive, text.lower().split("x")))
+    if not sizes.top_k <= sizes.experts <= MOST_EXPERTS:
+        raise argparse.ArgumentTypeError(f"{text!r} must have from top-k to {MOST_EXPERTS} experts")
+    return sizes
 
 
 def _shape(text: str) -> tuple[int, int]:

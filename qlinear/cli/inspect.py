@@ -3,17 +3,14 @@
 import argparse
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
 from qlinear.cli import arguments
+from qlinear.cli.layer_table import Seen, layer_rows, mebibytes
 from qlinear.kernels import ops, plan
-from qlinear.kernels.catalog import H100, Gpu, shape_of
-from qlinear.kernels.heuristic import choose_kernels
-from qlinear.kernels.layout import SCOPES
-from qlinear.kernels.packed import PackedLayer
+from qlinear.kernels.catalog import H100, Gpu
 from qlinear.notices import table
 from qlinear.scheme import load_scheme
 
@@ -39,14 +36,12 @@ def run(args: argparse.Namespace) -> None:
     gpu, gpu_name = _target(device)
     print(f"{checkpoint.name}: {type(model).__name__}, {checkpoint.reader.name if checkpoint.reader else 'float'}")
 
-    rows, quantized_bytes = [], 0
+    seen = {}
     for name in filter(match.layers.__contains__, dict(model.named_modules())):
         with match.collecting():
             layer = match.layers[name].load(device, match.notices, scheme)
             match.layers[name].load_bias(device)
-            size = sum(tensor.nbytes for tensor in layer.packed.tensors().values())
-            quantized_bytes += size
-            rows.append([name, *_describe(layer), _mebibytes(size), *_kernels(layer, gpu, args.batches)])
+            seen[name] = Seen.of(layer)
             if notice := plan.notice(gpu, layer.packed.layout):
                 match.notices.add(notice.removeprefix("qlinear: ").removesuffix("."), name)
     for source in match.expanded.values():
@@ -59,8 +54,9 @@ def run(args: argparse.Namespace) -> None:
         match.notices.add("these tensors are not run here", stored)
     if has_adapter(checkpoint):
         match.notices.add("an adapter lies beside the weights, and is loaded with them", checkpoint.name)
-    if rows:
-        print(f"\nQuantized: {len(rows)} layers, {_mebibytes(quantized_bytes)}. Kernels are those of {gpu_name}.")
+    if rows := list(layer_rows(model, seen, gpu, args.batches, match.notices)):
+        quantized_bytes = sum(one.size for one in seen.values())
+        print(f"\nQuantized: {len(seen)} layers, {mebibytes(quantized_bytes)}. Kernels are those of {gpu_name}.")
         print(table([["layer", "N x K", "scheme", "activations", "size", *(f"M={m}" for m in args.batches)], *rows]))
     _print_floats(match)
     for title, lines in (("Notices", match.notices.lines()), ("Problems", match.problems)):
@@ -78,32 +74,14 @@ def _target(device: torch.device) -> tuple[Gpu, str]:
         return H100, f"an H100; none runs here: {str(error).removesuffix('.')}"
 
 
-def _describe(layer: PackedLayer) -> list[str]:
-    layout = layer.packed.layout
-    scope = "static" if layout.is_static else f"per {SCOPES[layout.scope]}"
-    extras = [", zero points"] * (layout.zero_type and layer.scheme.name != "w4a16-asym")
-    extras += [", act-order"] * (layer.packed.columns is not None)
-    activations = f"{layout.inputs}, {scope}" if layout.inputs else "16-bit"
-    return [f"{layout.n} x {layout.k}", "".join([str(layer.scheme), *extras]), activations]
-
-
-def _kernels(layer: PackedLayer, gpu: Gpu, batches: Sequence[int]) -> list[str]:
-    ranges = choose_kernels(gpu, shape_of(layer.packed.layout, layer.packed.width, gpu))
-    return [plan.look_up(ranges, m).name for m in batches]
-
-
 def _print_floats(match: "Match") -> None:
     """Matrices one by one, and the many norms and biases together."""
     entries = {stored: match.files.entries[stored] for stored in sorted(match.floats.values())}
-    rows = [[name, str(entry), _mebibytes(entry.nbytes)] for name, entry in entries.items() if len(entry.shape) > 1]
+    rows = [[name, str(entry), mebibytes(entry.nbytes)] for name, entry in entries.items() if len(entry.shape) > 1]
     vectors = defaultdict(list)
     for entry in entries.values():
         if len(entry.shape) <= 1:
             vectors[entry.dtype].append(entry.nbytes)
-    rows += [[f"{len(sizes)} norms and biases", dtype, _mebibytes(sum(sizes))] for dtype, sizes in vectors.items()]
-    print(f"\nFloat: {len(entries)} tensors, {_mebibytes(sum(entry.nbytes for entry in entries.values()))}.")
+    rows += [[f"{len(sizes)} norms and biases", dtype, mebibytes(sum(sizes))] for dtype, sizes in vectors.items()]
+    print(f"\nFloat: {len(entries)} tensors, {mebibytes(sum(entry.nbytes for entry in entries.values()))}.")
     print(table(rows))
-
-
-def _mebibytes(size: int) -> str:
-    return f"{size / 2**20:.2f} MiB"

@@ -123,6 +123,7 @@ class Reader(ABC):
     name: ClassVar[str]
     markers: ClassVar[tuple[str, ...]]  # suffixes that only a quantized module has
     promises_layers = True  # or else the config quantizes no weight at all
+    stacked_block_rows = 0  # if its experts may be stored in stacks: the rows of a block, or 1 without blocks
 
     @functools.cached_property
     def notices(self) -> Notices:

@@ -41,6 +41,7 @@ class Fp8Reader(Reader):
         self._exponents = settings.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
         self._activation_scheme = settings.choice("activation_scheme", ("dynamic", "static", ""), "")
         self._block = settings.block("weight_block_size") if "weight_block_size" in settings else None
+        self.stacked_block_rows = self._block[0] if self._block else 1
         usual = "tensor" if settings.get("act_per_tensor", bool, False) else "group" if self._block else "token"
         self._scope = self._activation_scope(settings, usual)
         for name, rule in settings.sections("extra_config"):

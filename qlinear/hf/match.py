@@ -18,6 +18,7 @@ from qlinear.formats.base import Reader, StoredModule
 from qlinear.formats.settings import CheckpointError
 from qlinear.formats.tensors import DTYPE_NAMES, FLOATS
 from qlinear.hf.names import EXPERT, LoadNames
+from qlinear.hf.stacked_files import unstacked
 from qlinear.kernels.layout import unpack
 from qlinear.layers.floats import has_own_forward, is_conv1d, linear_base, weight_shape
 from qlinear.models.anatomy import tied_weights
@@ -94,6 +95,8 @@ def match_tensors(
     model: Any, files: TensorFiles, reader: Reader | None, key_mapping: Any = None, takes_a_part: bool = False
 ) -> Match:
     """`model` is on the meta device, and its quantized experts get unstacked."""
+    if reader is not None and reader.stacked_block_rows:
+        files = unstacked(files, model, LoadNames(model, key_mapping), reader.stacked_block_rows)
     match = Match(files, takes_a_part=takes_a_part, notices=Notices() if reader is None else reader.notices)
     prefixes = quantized_prefixes(files, reader)
     if reader is not None and reader.promises_layers and not prefixes:
@@ -105,7 +108,8 @@ def match_tensors(
     names = LoadNames(model, key_mapping)
     claimed, written = set[str](), written_layers(model) if prefixes else set()
     for prefix, own in prefixes.items():
-        if reader is not None and (name := names.renamed(f"{prefix}.weight")) and name not in match.found:
+        name = names.renamed(f"{prefix}.weight") or names.renamed(prefix) or ""  # some files leave out ".weight"
+        if reader is not None and name.endswith(".weight") and name not in match.found:
             match.found |= dict.fromkeys((name, name.removesuffix("weight") + "bias"), own[0])
             claimed |= _match_layer(model, match, reader, prefix, name, own, written)
 

@@ -1,11 +1,20 @@
 """Translates between a tensor's name in a checkpoint and its name in a transformers model, which often differ."""
 
+import copy
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 EXPERT = re.compile(r"(?P<stack>.*\bexperts)\.(?P<index>[0-9]{1,9})\.(?P<projection>\w+)(?P<role>\.\w+)?")
@@ -14,7 +23,13 @@ EXPERT = re.compile(r"(?P<stack>.*\bexperts)\.(?P<index>[0-9]{1,9})\.(?P<project
 class Conversion(NamedTuple):
     spelling: str  # by which transformers knows the stored tensor
     targets: list[str]
-    sources: int  # how many kinds of tensor go into them
+    converter: Any
+    pattern: str  # which of the converter's sources it is
+
+    @property
+    def sources(self) -> int:
+        """How many kinds of tensor go into the targets."""
+        return len(self.converter.source_patterns)
 
 
 class LoadNames:
@@ -24,7 +39,7 @@ class LoadNames:
         conversions = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
         self._converters = [one for one in conversions if isinstance(one, WeightConverter)]
-        self._base = model.base_model_prefix
+        self._model, self._base = model, model.base_model_prefix
         self.state = model.state_dict()
 
     def renamed(self, stored: str) -> str | None:
@@ -47,8 +62,18 @@ class LoadNames:
             if pattern is not None and name in self.state:
                 converter = next(one for one in self._converters if pattern in one.source_patterns)
                 targets = [name.replace(converter.target_patterns[0], one) for one in converter.target_patterns]
-                return Conversion(spelling, targets, len(converter.source_patterns))
+                return Conversion(spelling, targets, converter, pattern)
         return None
+
+    def convert(self, sources: Collection[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Makes the targets of all the stored tensors that go into one conversion."""
+        conversions: dict[str, Any] = {name: self.converted(name) for name in sorted(sources, key=dot_natural_key)}
+        first = next(iter(conversions.values()))
+        converter = copy.deepcopy(first.converter)
+        for stored, conversion in conversions.items():
+            converter.add_tensor(first.targets[0], stored, conversion.pattern, functools.partial(read, stored))
+        made = converter.convert(first.targets[0], model=self._model, config=self._model.config)
+        return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
 
 
 class SaveNames:

@@ -3,14 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
 from qlinear.kernels import plan
-from qlinear.kernels.catalog import Gpu, footprint, usable_kernels
+from qlinear.kernels.catalog import Gpu, footprint, shape_of, usable_kernels
 from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.heuristic import TERMS
+from qlinear.kernels.layout import Layout
 from qlinear.kernels.tiling import STRIP
 
 # Counts of pairs of a token and one of its experts. The choice can change just above each.
@@ -20,32 +21,50 @@ OUTBOX_ROWS = 32  # which a wide tile may write at a time, so an expert's rows m
 
 # In microseconds, as `evals/tune_experts.py` fits them. A family's terms are those of the dense heuristic.
 FAMILY_COSTS = {
-    "stream": (0.00974, 1.0, 0.00867, 0.00847),
-    "wgmma16": (0.802, 0.257, 0.0283, 0.00451),
-    "wgmma8_e4m3": (0.802, 0.257, 0.0275, 0.00271),
-    "wgmma8_int8": (0.802, 0.257, 0.017, 0.00388),
-    "swapped": (0.886, 0.0341, 0.0573, 0.0044),
-    "unswapped": (1.39, 0.11, 0.0002, 0.00365),
+    "stream": (0.00986, 1.08, 0.00883, 0.00853),
+    "wgmma16": (1.35, 0.262, 0.0314, 0.00487),
+    "wgmma8_e4m3": (0.45, 0.216, 0.0283, 0.00274),
+    "wgmma8_int8": (0.485, 0.15, 0.027, 0.00288),
+    "swapped": (0.705, 0.0327, 0.0548, 0.00431),
+    "unswapped": (1.4, 0.119, 0.0002, 0.00289),
 }
 COSTS = {
-    "dram_per_mb": 0.107,
+    "dram_per_mb": 0.0922,
     "plain_per_mb": 0.08,  # what a streaming kernel adds to gather a row-major weight
-    "reread_per_mb": 0.0424,  # of weights that several tiles of tokens read
-    "l2_per_kb": 0.0139,  # into one SM
-    "overlap": 4.3,  # how sharply the slower of an SM's concurrent activities hides the faster
-    "dram_overlap": 5.25,  # the same, between the SMs and memory
-    "tile": 0.506,  # a persistent CTA's pause between tiles
-    "store": 0.0312,  # per 16 x 8 sums
-    "outbox": 0.00446,  # the same through an outbox
-    "ring": 0.901,  # the latency of a load, which a ring's stages share
-    "cold_start": 0.25,  # when the kernel before left no room to prefetch
-    "crowding": 0.346,  # chance that a grid of one wave puts two CTAs on an SM, where two fit
-    "rank": 0.137,  # each CTA of a cluster
-    "cta": 1.98,  # starting a streaming CTA
-    "warp": 0.102,  # and each of its warps
-    "idle_cta": 0.00147,  # one that finds no tile
+    "reread_per_mb": 0.0428,  # of weights that several tiles of tokens read
+    "l2_per_kb": 0.0134,  # into one SM
+    "overlap": 3.72,  # how sharply the slower of an SM's concurrent activities hides the faster
+    "dram_overlap": 5.31,  # the same, between the SMs and memory
+    "tile": 0.694,  # a persistent CTA's pause between tiles
+    "store": 0.0279,  # per 16 x 8 sums
+    "outbox": 0.00781,  # the same through an outbox
+    "ring": 0.938,  # the latency of a load, which a ring's stages share
+    "cold_start": 0.217,  # when the kernel before left no room to prefetch
+    "crowding": 0.469,  # chance that a grid of one wave puts two CTAs on an SM, where two fit
+    "pairing": 0.245,  # chance that two CTAs which both have a last tile to do share an SM
+    "rank": 0.19,  # each CTA of a cluster
+    "cta": 2.99,  # starting a streaming CTA
+    "warp": 0.154,  # and each of its warps
+    "idle_cta": 0.00141,  # one that finds no tile
 } | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
-DIRECT_PER_MB, SORTED_PER_MB, DIRECT_SAVING, MOST_DIRECT_PAIRS = 0.285, 0.245, 5.5, 128
+# The two direct launches against five: what they save, and what a megabyte costs either way.
+DIRECT_SAVING, MOST_DIRECT_PAIRS = 6.0, 128
+SORTED_PER_MB, DIRECT_PER_MB = 0.245, {"Int8": 0.255, "Int4": 0.275, "quantizing": 0.36}
+
+
+class Outline(NamedTuple):
+    """One expert's share of a joined weight, as far as the choice of kernels depends on it."""
+
+    layout: Layout
+    width: int
+    has_order: bool
+
+    def shape(self, gpu: Gpu) -> Shape:
+        return shape_of(self.layout, self.width, gpu)
+
+    @property
+    def can_run_directly(self) -> bool:
+        return bool(self.layout.tiled) and not self.has_order and not self.layout.is_static
 
 
 class Load(NamedTuple):
@@ -59,7 +78,7 @@ class Load(NamedTuple):
     def touched(self) -> float:
         """A token's experts all differ, so the first few pairs touch as many."""
         distinct = min(self.pairs, max(2, min(8, self.experts // 4)), self.experts)
-        return self.experts * (1 - (1 - distinct / self.experts) ** (self.pairs / distinct))
+        return self.experts * (1 - math.pow(1 - distinct / self.experts, self.pairs / distinct))
 
     def token_tiles(self, tokens: int) -> float:
         """An expert's count of pairs is nearly Poisson."""
@@ -112,7 +131,7 @@ def estimate(kernel: Kernel, gpu: Gpu, load: Load, costs: Mapping[str, float] = 
         octets = max(rows, 2 * kernel.granule) / 8
     tiles = token_tiles * kernel.tiles(shape, 1)
     # Tiles on the busiest SM, over routings a little lighter and heavier than the usual one.
-    spread = 0.08 if load.pairs > token_tiles + 0.01 else 0
+    spread = min(0.15, 0.6 / math.sqrt(token_tiles)) if load.pairs > token_tiles + 0.01 else 0
     counts = [tiles * (1 + spread * shift) / gpu.clusters[kernel.splits - 1] for shift in (-1, -0.5, 0, 0.5, 1)]
     stages, _, residents = footprint(kernel, gpu, shape, kernel.tokens)
     together = min(residents, kernel.residents) if family.skeleton.persistent else residents
@@ -120,6 +139,8 @@ def estimate(kernel: Kernel, gpu: Gpu, load: Load, costs: Mapping[str, float] = 
     cold = (rounds >= together) * costs["cold_start"]
     if load.most_tiles(kernel) * kernel.splits <= gpu.sm_count and min(residents, kernel.residents) > 1:
         rounds = rounds + costs["crowding"]
+    elif family.skeleton.persistent and rounds > together:
+        rounds = rounds + (together * turns - rounds) * costs["pairing"]
 
     def concurrent(*times: float, sharpness: float = costs["overlap"]) -> float:
         return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
@@ -157,15 +178,27 @@ def choose_kernels(gpu: Gpu, shape: Shape, experts: int) -> tuple[tuple[int, Ker
     return tuple(ranges)
 
 
-@functools.cache
-def most_direct_pairs(up: Shape, down: Shape, experts: int) -> int:
+def most_direct_pairs(gpu: Gpu, outlines: Sequence[Outline], experts: int) -> int:
     """Up to which the two launches of csrc/experts/direct.h beat five, though they read an expert for every pair."""
-    megabytes = sum(shape.strips * shape.steps * shape.block_bytes for shape in (up, down)) / 1e6
+    if len(outlines) != 2 or not all(one.can_run_directly for one in outlines) or outlines[0].layout.k % 8:
+        return 0
+    up, down = (one.shape(gpu) for one in outlines)
+
+    def saving(shape: Shape, pairs: int) -> float:
+        direct = pairs * DIRECT_PER_MB["quantizing" if shape.quantizes_to else shape.instances[0].codes]
+        by_tiles = Load(shape, experts, pairs).touched * SORTED_PER_MB * (1 + 1 / shape.steps)  # a tile costs a step
+        return shape.strips * shape.steps * shape.block_bytes / 1e6 * (by_tiles - direct)
 
     def pays(pairs: int) -> bool:
-        return megabytes * (pairs * DIRECT_PER_MB - Load(up, experts, pairs).touched * SORTED_PER_MB) < DIRECT_SAVING
+        return DIRECT_SAVING + saving(up, pairs) + saving(down, pairs) > 0
 
     return max(itertools.takewhile(pays, range(1, MOST_DIRECT_PAIRS + 1)), default=0)
+
+
+def kernel_names(gpu: Gpu, outlines: Sequence[Outline], experts: int, pairs: int) -> list[str]:
+    if pairs <= most_direct_pairs(gpu, outlines, experts):
+        return ["direct"] * len(outlines)
+    return [plan.look_up(choose_kernels(gpu, one.shape(gpu), experts), pairs).name for one in outlines]
 
 
 def encode(ranges: plan.Ranges) -> str:

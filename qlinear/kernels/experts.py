@@ -90,7 +90,8 @@ def _products(rows: Tensor, experts: Tensor, count: int, *arguments: Any) -> Ten
 
 def routed_linear_by_reference(x: Tensor, index: Tensor, *arguments: Any) -> Tensor:
     rows = x.repeat_interleave(index.shape[1], 0)
-    return _products(rows, index.flatten(), arguments[-1], *arguments[:-1]).unflatten(0, index.shape).to(x.dtype)
+    products = _products(rows, index.flatten(), arguments[-1], *arguments[:-1])
+    return torch.unflatten(products, 0, index.shape).to(x.dtype)
 
 
 def whole_block_by_reference(x: Tensor, index: Tensor, weights: Tensor, *arguments: Any) -> Tensor:
@@ -99,7 +100,9 @@ def whole_block_by_reference(x: Tensor, index: Tensor, weights: Tensor, *argumen
     rows = (x[:, None] * factors).to(x.dtype).flatten(0, 1) if weighs_inputs else x.repeat_interleave(index.shape[1], 0)
     halves = _products(rows, index.flatten(), count, *up).chunk(2 if is_gated else 1, 1)
     inner = Gate(ACTIVATIONS[activation], *numbers)(*(half[:, : Layout.from_text(down[6]).k] for half in halves))
-    terms = _products(inner.to(x.dtype), index.flatten(), count, *down)[:, : x.shape[1]].unflatten(0, index.shape)
+    terms: Tensor = _products(inner.to(x.dtype), index.flatten(), count, *down)[:, : x.shape[1]].unflatten(
+        0, index.shape
+    )
     return (terms if weighs_inputs else terms * factors).sum(1).to(x.dtype)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from qlinear.kernels import expert_plans, plan
+from qlinear.kernels import expert_plans
 from qlinear.kernels import experts as expert_ops
 from qlinear.kernels.experts import Gate
 from qlinear.layers.dispatch import hook_of
@@ -52,7 +52,8 @@ class QuantExperts(nn.Module):
     def __init__(self, layers: Mapping[str, nn.Module], recipe: Recipe = Recipe()) -> None:  # noqa: B008
         """`layers` has names such as "3.up_proj"."""
         super().__init__()
-        self.recipe, self._sides = recipe, (GATED if recipe.is_gated else UNGATED, DOWN)
+        self.recipe = recipe
+        self.sides: tuple[tuple[str, ...], ...] = (GATED if recipe.is_gated else UNGATED, DOWN)
         self.expert_names = tuple(dict.fromkeys(name.partition(".")[0] for name in layers))
         for name in self.expert_names:
             self.add_module(name, nn.Module())
@@ -107,7 +108,7 @@ class QuantExperts(nn.Module):
         self._check(x, index, weights)
         if x.dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = x.to(torch.get_autocast_dtype("cuda"))
-        first, down = (self._usable(names) for names in self._sides)
+        first, down = (self._usable(names) for names in self.sides)
         trains = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
         if not (first and down and isinstance(recipe.gate, Gate)) or recipe.finish or updates or trains:
             return self._in_stages(x, index, weights, updates)
@@ -122,38 +123,36 @@ class QuantExperts(nn.Module):
 
     def kernels_for(self, pairs: int) -> tuple[str, ...]:
         """The names of both projections' kernels, for this many 16-bit tokens times top_k."""
-        return tuple(
-            "one by one"
-            if one is None
-            else plan.look_up(one.ranges(), pairs).name
-            if one.packed.codes.is_cuda
-            else "reference"
-            for one in self.projections()
-        )
+        grouped = [one for one in self.projections() if one and one.is_planned]
+        outlines, gpu = [one.outline for one in grouped], grouped and grouped[0].target()[0]
+        names = iter(expert_plans.kernel_names(gpu, outlines, self.num_experts, pairs) if gpu else ())
+        return tuple(next(names, "reference") if one else "one by one" for one in self.projections())
 
     def projections(self) -> list[Any]:
         """The two GroupedLinear, or None for one whose layers cannot share a weight."""
         self._follow_changes()
-        return [self._grouped.get(names) for names in self._sides]
+        return [self._grouped.get(names) for names in self.sides]
 
     def layers(self) -> dict[str, nn.Module]:
-        names = [f"{expert}.{name}" for expert in self.expert_names for side in self._sides for name in side]
+        names = [f"{expert}.{name}" for expert in self.expert_names for side in self.sides for name in side]
         return {name: self.get_submodule(name) for name in names}
 
     def regroup(self) -> None:
         """Joins the layers as they are now, where they allow it. A call does so too, once one was replaced."""
         before, self._grouped, self._obstacles = self._grouped, {}, {}
-        for names in self._sides:
+        for names in self.sides:
             parts, grouped = self._parts(names), before.pop(names, None)
             if cause := obstacle(parts):
                 self._obstacles[names] = cause
             else:
                 self._grouped[names] = grouped if grouped and grouped.holds(parts) else GroupedLinear(parts)
-        shapes = [one.target()[1] for one in self._grouped.values() if one.is_planned]
-        self._most_direct_pairs = expert_plans.most_direct_pairs(*shapes, self.num_experts) if len(shapes) == 2 else 0
+        self._most_direct_pairs = 0
+        if planned := [one for one in self._grouped.values() if one.is_planned]:
+            gpu, outlines = planned[0].target()[0], [one.outline for one in planned]
+            self._most_direct_pairs = expert_plans.most_direct_pairs(gpu, outlines, self.num_experts)
         # Views that are quick to scan at every call. Whatever moves or reloads a block's tensors takes its first too.
         layers, experts = list(self.layers().values()), map(self.get_submodule, self.expert_names)
-        self._watched = [one._modules for one in (self, *experts)] + [layer._buffers for layer in layers[:3]]
+        self._watched: list[Any] = [one._modules for one in (self, *experts)] + [layer._buffers for layer in layers[:3]]
         self._hooks = [hooks for layer in layers for hooks in (layer._forward_hooks, layer._forward_pre_hooks)]
         self._seen = self._members()
 
@@ -164,7 +163,7 @@ class QuantExperts(nn.Module):
         """With one expert for all, if they are alike."""
         lines = super().__repr__().splitlines()
         if self.num_experts > 1 and len({repr(self.get_submodule(name)) for name in self.expert_names}) == 1:
-            second, height = lines.index(f"  ({self.expert_names[1]}): Module("), len(self._sides[0]) + 3
+            second, height = lines.index(f"  ({self.expert_names[1]}): Module("), len(self.sides[0]) + 3
             del lines[second : second + height * (self.num_experts - 1)]
             lines[second - height] = f"  ({self.expert_names[0]}-{self.expert_names[-1]}): {self.num_experts} x Module("
         return "\n".join(lines)
@@ -183,13 +182,10 @@ class QuantExperts(nn.Module):
             return products
 
         rows = (x[:, None] * factors).to(x.dtype) if recipe.weighs_inputs else x[:, None].expand(*index.shape, -1)
-        (y,) = project(DOWN, recipe.gate(*project(self._sides[0], rows.flatten(0, 1))))
-        y = (recipe.finish(y, experts.clamp(min=0)) if recipe.finish else y).unflatten(0, index.shape)
-        return (
-            (y if recipe.weighs_inputs else y * factors.to(torch.promote_types(y.dtype, torch.float32)))
-            .sum(1)
-            .to(x.dtype)
-        )
+        (y,) = project(DOWN, recipe.gate(*project(self.sides[0], rows.flatten(0, 1))))
+        y = torch.unflatten(recipe.finish(y, experts.clamp(min=0)) if recipe.finish else y, 0, index.shape)
+        terms = y if recipe.weighs_inputs else y * factors.to(torch.promote_types(y.dtype, torch.float32))
+        return terms.sum(1).to(x.dtype)
 
     def _one_by_one(self, names: tuple[str, ...], rows: Tensor, experts: Tensor) -> list[Tensor]:
         """Sorts the rows by expert, so that each runs once, and the host waits once for the counts."""
@@ -220,8 +216,9 @@ class QuantExperts(nn.Module):
     def _usable(self, names: tuple[str, ...]) -> GroupedLinear | None:
         """Only its own layer passes a gradient to a bias."""
         grouped = self._grouped.get(names)
-        has_bias = torch.is_grad_enabled() and grouped and grouped.bias is not None
-        return None if has_bias and any(layer.bias.requires_grad for layer in grouped.layers) else grouped
+        if grouped is None or grouped.bias is None or not torch.is_grad_enabled():
+            return grouped
+        return None if any(layer.bias is not None and layer.bias.requires_grad for layer in grouped.layers) else grouped
 
     def _parts(self, names: tuple[str, ...]) -> list[list[Any]]:
         experts: Any = self._modules
@@ -244,7 +241,7 @@ class QuantExperts(nn.Module):
         ):
             found = f"{x.dtype}, {index.dtype} and {weights.dtype}"
             raise TypeError(f"the input and the weights must be floats, and the index int32 or int64, not {found}")
-        grouped = self._grouped.get(self._sides[0])
+        grouped = self._grouped.get(self.sides[0])
         hidden, device = (grouped.packed.layout.k, grouped.packed.codes.device) if grouped else (x.shape[-1], x.device)
         if (x.ndim, index.ndim) != (2, 2) or x.shape != (index.shape[0], hidden) or weights.shape != index.shape:
             found = f"{list(x.shape)}, {list(index.shape)} and {list(weights.shape)}"

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qlinear.kernels import expert_plans, experts, ops, plan
-from qlinear.kernels.catalog import Gpu, shape_of
+from qlinear.kernels import expert_plans, experts, ops
+from qlinear.kernels.catalog import Gpu
+from qlinear.kernels.expert_plans import Outline
 from qlinear.kernels.experts import MOST_EXPERTS
 from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.layout import BUFFERS, Layout, PackedWeight
@@ -57,22 +58,19 @@ def _kind(layout: Layout) -> Layout:
     return layout._replace(zero_type=zero_type, asymmetric=layout.asymmetric * (not layout.is_static))
 
 
-def joined_layout(layouts: Sequence[Layout]) -> Layout:
+def outline_of(parts: Sequence[Sequence[PackedWeight]]) -> Outline:
     """Each weight is padded to whole strips, and to whole blocks unless it is a single one."""
-    first = layouts[0]
+    packs, first = [pack for own in parts for pack in own], parts[0][0].layout
     one_block = first.block_rows >= first.n and not first.tiled
     unit = STRIP if one_block and first.group_size >= first.k else math.lcm(STRIP, first.block_rows)
     height = -(-first.n // unit) * unit
-    return first._replace(
-        n=height * len(layouts),
+    layout = first._replace(
+        n=height * len(parts[0]),
         block_rows=height if one_block else first.block_rows,
-        zero_type=min(layout.zero_type for layout in layouts),  # the wider
-        asymmetric=max(layout.asymmetric for layout in layouts),
+        zero_type=min(pack.layout.zero_type for pack in packs),  # the wider
+        asymmetric=max(pack.layout.asymmetric for pack in packs),
     )
-
-
-def expert_shape(joined: Layout, width: int, count: int, gpu: Gpu) -> Shape:
-    return shape_of(joined._replace(n=joined.n // count), width, gpu)
+    return Outline(layout, packs[0].width, any(pack.columns is not None for pack in packs))
 
 
 class GroupedLinear:
@@ -80,8 +78,10 @@ class GroupedLinear:
         """They must have no `obstacle`."""
         self.layers: list[QuantLinear] = [layer for own in parts for layer in own]
         self.count, self.out_features = len(parts), self.layers[0].out_features
+        self.outline = outline_of([[layer.packed for layer in own] for own in parts])
+        layout = self.outline.layout._replace(n=self.outline.layout.n * self.count)
         with torch.inference_mode(False), torch.no_grad():
-            self.packed, self.bias = _joined(self.layers, [own[0] for own in parts])
+            self.packed, self.bias = _joined(self.layers, [own[0] for own in parts], layout)
         self._addresses = _addresses(self.layers)
         self._layout_text, self._plan = self.packed.layout.as_text(), ""
         if self.packed.codes.is_cuda:
@@ -110,8 +110,8 @@ class GroupedLinear:
         return [part[:, : self.out_features] for part in products.chunk(len(self.layers) // self.count, 1)]
 
     def multiply(self, rows: Tensor, index: Tensor) -> Tensor:
-        arguments = rows, index[:, None], *self.arguments(rows), self.count
-        return self.run(experts.routed_linear, experts.routed_linear_by_reference, *arguments)[:, 0]
+        arguments = index[:, None], *self.arguments(rows), self.count
+        return self.run(experts.routed_linear, experts.routed_linear_by_reference, rows, *arguments)[:, 0]
 
     def run(self, op: Any, reference: Any, x: Tensor, *arguments: Any) -> Tensor:
         if is_fused(x) or x.is_cpu:
@@ -121,17 +121,14 @@ class GroupedLinear:
 
     def target(self) -> tuple[Gpu, Shape]:
         gpu = ops.describe_gpu(self.packed.codes.device.index)
-        return gpu, expert_shape(self.packed.layout, self.layers[0].packed.width, self.count, gpu)
+        return gpu, self.outline.shape(gpu)
 
     def force(self, kernel: Kernel) -> None:
         """For tests and tuning."""
         self._plan = expert_plans.encode([(1, kernel)])
 
-    def ranges(self) -> plan.Ranges:
-        return expert_plans.choose_kernels(*self.target(), self.count)
-
     def _make_plan(self) -> None:
-        self._plan = expert_plans.encode(self.ranges())
+        self._plan = expert_plans.encode(expert_plans.choose_kernels(*self.target(), self.count))
         ops.await_weights(self.packed.codes.device)
 
 
@@ -139,8 +136,10 @@ def is_fused(x: Tensor) -> bool:
     return x.is_cuda and x.dtype in KERNEL_DTYPES
 
 
-def _joined(layers: Sequence[QuantLinear], firsts: Sequence[QuantLinear]) -> tuple[PackedWeight, Tensor | None]:
-    layout = joined_layout([layer.packed.layout for layer in layers])
+def _joined(
+    layers: Sequence[QuantLinear], firsts: Sequence[QuantLinear], layout: Layout
+) -> tuple[PackedWeight, Tensor | None]:
+    """`firsts` has one layer of each expert, whose column order and static range are the others' too."""
     height = layout.n // len(layers)
     if layout.tiled:
         codes, groups = (_share(layers, name, height // STRIP, dim=1) for name in ("codes", "groups"))

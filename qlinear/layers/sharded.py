@@ -119,7 +119,9 @@ class ShardedExperts(QuantExperts):
     def __init__(self, whole: QuantExperts, ranks: Ranks) -> None:
         own = {name: one for name, one in whole.layers().items() if ranks.holds(int(name.partition(".")[0]))}
         super().__init__(own, whole.recipe)
-        self._modules.update({name: one for name, one in whole._modules.items() if name not in whole.expert_names})
+        for name in whole.expert_names:  # or the model's own gate would keep the other ranks' too
+            delattr(whole, name)
+        self._modules.update(whole._modules)
         self.ranks = ranks
         if finish := whole.recipe.finish:
             self.recipe = whole.recipe._replace(finish=lambda y, local: finish(y, local * ranks.size + ranks.rank))

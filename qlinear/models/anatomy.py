@@ -9,6 +9,7 @@ from torch import nn
 from qlinear.layers.floats import linear_base
 from qlinear.layers.linear import QuantLinear
 
+TOP_K = ("top_k", "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
 GATES = ("gate", "shared_expert_gate")
 TOWER = re.compile("vision|visual|image|audio|speech|codec|vq")
 HEAD = re.compile("head|classifier|score|pooler|projector|connector|merger|resampler|qformer")  # or a tower's bridge
@@ -70,6 +71,20 @@ def is_router(model: nn.Module, name: str) -> bool:
     parts = name.split(".")
     gate_owners = (".".join(parts[:index]) for index, part in enumerate(parts) if part in GATES)
     return "router" in parts or any(_has_experts(model.get_submodule(owner)) for owner in gate_owners)
+
+
+def is_indexer(name: str) -> bool:
+    """Whether the layer helps to pick the tokens that sparse attention sees."""
+    return "indexer" in name.split(".")
+
+
+def top_k_of(model: Any, experts: str) -> int:
+    """How many of these experts a token chooses, as their block, its router or the config says; or else 1."""
+    block = model.get_submodule(experts.rpartition(".")[0])
+    values = (
+        getattr(one, key, None) for one in (block, *block.children(), model.config.get_text_config()) for key in TOP_K
+    )
+    return next((value for value in values if isinstance(value, int)), 1)
 
 
 def _has_experts(module: nn.Module) -> bool:

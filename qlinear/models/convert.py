@@ -8,7 +8,7 @@ from torch import nn
 from qlinear.layers.dispatch import hook_like, hook_of, weights_present
 from qlinear.layers.floats import float_weight, weight_shape
 from qlinear.layers.linear import QuantLinear
-from qlinear.models.anatomy import joined
+from qlinear.models.anatomy import joined, top_k_of
 from qlinear.models.experts import replace_experts
 from qlinear.models.rules import load_rules
 from qlinear.models.stacks import expert_linears, is_stacked_experts, own_copy
@@ -64,10 +64,22 @@ def require_finite(model: nn.Module) -> None:
             raise ValueError(f"{name} holds NaN or infinity. Nothing was converted")
 
 
-def linear_shapes(model: nn.Module) -> list[tuple[int, int]]:
-    """(N, K) of each layer that quantize_model would convert. The model may be on the meta device."""
-    modules = [model.get_submodule(names[0]) for names, _ in select_layers(model, load_rules("w4a16")).targets]
-    return [weight_shape(layer) for module in modules for layer in _layers_in(module).values()]
+def converted_shapes(model: nn.Module) -> tuple[list[tuple[int, int]], list[tuple[int, int, int, int]]]:
+    """(N, K) of each layer that quantize_model would convert, and (experts, top_k, hidden, inner) of each block of
+    experts. The model may be on the meta device."""
+    modules = {
+        names[0]: model.get_submodule(names[0]) for names, _ in select_layers(model, load_rules("w4a16")).targets
+    }
+    blocks = [
+        (
+            len(module.get_parameter("down_proj")),
+            top_k_of(model, name),
+            *weight_shape(_layers_in(module)["0.down_proj"]),
+        )
+        for name, module in modules.items()
+        if is_stacked_experts(module)
+    ]
+    return [weight_shape(module) for module in modules.values() if not is_stacked_experts(module)], blocks
 
 
 def _layers_in(module: nn.Module) -> Mapping[str, nn.Module]:

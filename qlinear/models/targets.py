@@ -9,7 +9,15 @@ from torch import Tensor, nn
 
 from qlinear.layers.floats import has_own_forward, linear_base
 from qlinear.layers.linear import QuantLinear
-from qlinear.models.anatomy import block_lists, is_outside, is_router, joined, tied_weights, transformers_models
+from qlinear.models.anatomy import (
+    block_lists,
+    is_indexer,
+    is_outside,
+    is_router,
+    joined,
+    tied_weights,
+    transformers_models,
+)
 from qlinear.models.experts import replaced_with
 from qlinear.models.rules import Choice, Rules
 from qlinear.models.stacks import expert_names, is_stacked_experts, stacked_parameters
@@ -19,8 +27,10 @@ from qlinear.notices import Notices
 NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
 DONE = "already quantized"
 OUTSIDE = "outside the decoder's blocks; name it in include to quantize it"
+LONE = "cannot be replaced in place; pass the module that holds it"
 HOOKED = "has forward hooks, which would be lost"
 ROUTER = "an MoE router"  # tiny, and an error there changes which experts run
+INDEXER = "picks the tokens that attention sees"  # likewise
 # Parents that compute with their children's weights instead of calling them.
 WEIGHT_READERS = (nn.MultiheadAttention,)
 
@@ -45,7 +55,8 @@ class Selection:
         """What stays float, but for what users expect to: a head, embeddings, routers and whatever they skip."""
         found = Notices()
         for name, reason in self.skipped.items():
-            if reason not in (NAMED, TIED, EMBEDDING, ROUTER, DONE) and any(map(str.isdecimal, name.split("."))):
+            in_a_block = any(map(str.isdecimal, name.split(".")))
+            if reason == LONE or (in_a_block and reason not in (NAMED, TIED, EMBEDDING, ROUTER, INDEXER, DONE)):
                 found.add(f"these weights stay float ({reason})", name)
         return found
 
@@ -133,6 +144,8 @@ class _Survey:
         """Why the layer stays float unless it is named."""
         if self._outside.issuperset(names):
             return OUTSIDE
+        if any(map(is_indexer, names)):
+            return INDEXER
         return ROUTER if any(is_router(self._model, name) for name in names) else None
 
     def obstacle(self, module: nn.Module, names: list[str]) -> str | None:
@@ -167,9 +180,11 @@ class _Survey:
 
     def _obstacle_to_experts(self, module: nn.Module, name: str) -> str | None:
         if "" in (places := replaced_with(self._model, name)):
-            return "it cannot be replaced in place; pass the module that holds it"
+            return LONE
         if any(one._forward_hooks or one._forward_pre_hooks for one in map(self._model.get_submodule, places)):
             return HOOKED
+        if f"{name}.down_proj" in self._tied:
+            return TIED
         if name.endswith(".base_layer"):
             return "an adapter adds to their floats; quantize first, and add the adapter then"
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]

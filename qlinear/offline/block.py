@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from qlinear.plain import PlainLayer
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
+
+FEW_TOKENS = 256  # too few to show an expert's range
 
 
 class Target(NamedTuple):
@@ -29,11 +32,27 @@ class Result(NamedTuple):
     output_error: float | None = None  # None without calibration tokens
 
 
-class Batch(NamedTuple):
-    """A block's arguments. The hidden states come twice: from the float model, and from the partly quantized one."""
+class HandedOn:
+    """Among a block's arguments, it stands for the second result of the block before."""
 
-    exact: Tensor
-    actual: Tensor
+
+@dataclass
+class Stream:
+    """What passes from block to block."""
+
+    hidden: Tensor
+    handed_on: Any = None
+
+    def advance(self, hidden: Tensor, handed_on: Any = None, *_: Any) -> None:
+        self.hidden.copy_(hidden)
+        self.handed_on = handed_on
+
+
+class Batch(NamedTuple):
+    """A block's arguments. The stream comes twice: from the float model, and from the partly quantized one."""
+
+    exact: Stream
+    actual: Stream
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
@@ -54,26 +73,28 @@ def calibrate_block(
     twin, waiting = copy.deepcopy(block), dict(targets)
     for stage, routed in _stages(twin, targets, batches[0]):
         for names, moments, extent in (_routed_moments if routed else _moments)(block, twin, stage, batches):
-            if not moments.hessian.isfinite().all():
+            if not extent.isfinite().all() or (moments and not moments.hessian.isfinite().all()):
                 raise ValueError(f"the calibration text gives NaN or infinity at the input of {names[0]}")
-            solver = Solver(moments)
+            solver = Solver(moments) if moments else None
             for name in names:
                 yield name, _calibrate_layer(twin.get_submodule(name), waiting.pop(name), solver, extent)
     for name, target in waiting.items():  # no token came their way
         yield name, round_layer(float_weight(block.get_submodule(name)), target)
     for batch in batches:
-        batch.exact.copy_(_run(block, batch.exact, batch))
-        batch.actual.copy_(_run(twin, batch.actual, batch))
+        for module, stream in ((block, batch.exact), (twin, batch.actual)):
+            stream.advance(*_run(module, stream, batch))
 
 
-def _calibrate_layer(layer: Any, target: Target, solver: Solver, extent: Tensor) -> Result:
-    """Leaves `layer` computing what the quantized one will."""
+def _calibrate_layer(layer: Any, target: Target, solver: Solver | None, extent: Tensor) -> Result:
+    """Leaves `layer` computing what the quantized one will. Without a solver, its weight is rounded."""
     weight, scheme = float_weight(layer), target.scheme
-    quantized = solver.quantize(weight, scheme, target.dtype)
+    quantized = (
+        solver.quantize(weight, scheme, target.dtype) if solver else quantize_weight(weight, scheme, like=target.dtype)
+    )
     dynamic, effective = activations_of(scheme), quantized.dequantize()
     static = dynamic.covering(*extent.tolist()) if dynamic and target.static else None
     plain = PlainLayer.from_scheme(quantized, scheme, static)
-    result = Result(plain, _weight_error(weight, effective), solver.output_error(weight, effective))
+    result = Result(plain, _weight_error(weight, effective), solver.output_error(weight, effective) if solver else None)
     layer.weight.data = effective.T if is_conv1d(layer) else effective
     if activations := plain.activations:
         layer.register_forward_pre_hook(lambda _, inputs: activations.apply(inputs[0]))
@@ -101,7 +122,7 @@ def _moments(
 ) -> Iterator[tuple[list[str], Moments, Tensor]]:
     """The layers, the moments of their common input, and its least and greatest value."""
 
-    def input_in(module: nn.Module, hidden: Tensor, batch: Batch) -> Tensor | None:
+    def input_in(module: nn.Module, stream: Stream, batch: Batch) -> Tensor | None:
         found = []
 
         def keep(_: str, x: Tensor) -> None:
@@ -109,7 +130,7 @@ def _moments(
             raise _EnoughError
 
         with _watching(module, stage[:1], keep), suppress(_EnoughError):
-            _run(module, hidden, batch)
+            _run(module, stream, batch)
         return found[0] if found else None
 
     moments, extents = None, []
@@ -119,7 +140,9 @@ def _moments(
             moments = moments or Moments(x.shape[-1], x.device)
             # Behind a router, the two models may send different tokens.
             aligned = (
-                exact is not None and exact.shape == x.shape and x.numel() // x.shape[-1] == batch.exact[..., 0].numel()
+                exact is not None
+                and exact.shape == x.shape
+                and x.numel() // x.shape[-1] == batch.exact.hidden[..., 0].numel()
             )
             moments.add(x, exact if aligned else None)
             extents.append(torch.stack(x.aminmax()))
@@ -129,8 +152,11 @@ def _moments(
 
 def _routed_moments(
     block: nn.Module, twin: nn.Module, stage: list[str], batches: Sequence[Batch]
-) -> Iterator[tuple[list[str], Moments, Tensor]]:
-    """Keeps the experts' inputs, which take far less room than a Hessian for each."""
+) -> Iterator[tuple[list[str], Moments | None, Tensor]]:
+    """Keeps the experts' inputs, which take far less room than a Hessian for each.
+
+    An expert with few tokens, or none, gets the range of all the experts together.
+    """
     by_expert: dict[str, list[str]] = {}
     for name in stage:
         by_expert.setdefault(name.rpartition(".")[0], []).append(name)
@@ -138,12 +164,17 @@ def _routed_moments(
     with _watching(twin, inputs, lambda name, x: inputs[name].append(x)):
         for batch in batches:
             _run(twin, batch.actual, batch)
+    if not (extents := [torch.stack(x.aminmax()) for parts in inputs.values() for x in parts]):
+        return
+    widest = torch.stack(torch.cat(extents).aminmax())
     for names in by_expert.values():
-        if parts := inputs.pop(names[0]):
-            x = torch.cat(parts)
-            moments = Moments(x.shape[-1], x.device)
-            moments.add(x)
-            yield names, moments, torch.stack(x.aminmax())
+        if not (parts := inputs.pop(names[0])):
+            yield names, None, widest
+            continue
+        x = torch.cat(parts)
+        moments = Moments(x.shape[-1], x.device)
+        moments.add(x)
+        yield names, moments, widest if len(x) < FEW_TOKENS else torch.stack(x.aminmax())
 
 
 def _watching(block: nn.Module, names: Iterable[str], see: Callable[[str, Tensor], Any]) -> ExitStack:
@@ -156,9 +187,13 @@ def _watching(block: nn.Module, names: Iterable[str], see: Callable[[str, Tensor
     return hooks
 
 
-def _run(block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
-    output = block(hidden.clone(), *batch.arguments, **batch.keywords)  # some blocks add to their input in place
-    return output[0] if isinstance(output, tuple) else output  # type: ignore[no-any-return]
+def _run(block: nn.Module, stream: Stream, batch: Batch) -> tuple[Any, ...]:
+    def given(value: Any) -> Any:
+        return stream.handed_on if isinstance(value, HandedOn) else value
+
+    keywords = {key: given(value) for key, value in batch.keywords.items()}
+    output = block(stream.hidden.clone(), *map(given, batch.arguments), **keywords)  # some add to their input in place
+    return output if isinstance(output, tuple) else (output,)
 
 
 def _weight_error(weight: Tensor, quantized: Tensor) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from qlinear import private_names
 from qlinear.models.anatomy import block_lists
-from qlinear.offline.block import Batch, Result, Target, calibrate_block
+from qlinear.offline.block import Batch, HandedOn, Result, Stream, Target, calibrate_block
 from qlinear.offline.source import FloatSource
 
 BATCH_TOKENS = 2048
@@ -41,16 +41,14 @@ def calibrated_layers(
     blocks = model.get_submodule(prefix)
     parts = windows.to(device).split(max(1, BATCH_TOKENS // windows.shape[1]))
     starts, calls = _capture(model, blocks, source, parts)
-    actuals = [hidden.clone() for hidden in starts]
+    streams = [(Stream(hidden), Stream(hidden.clone())) for hidden in starts]
 
     for index, block in enumerate(blocks):
         within = f"{prefix}.{index}."
         own = {name.removeprefix(within): target for name, target in targets.items() if name.startswith(within)}
         for name, module in block.named_modules(prefix=within[:-1]):
             _load(module, name, source, device)
-        batches = [
-            Batch(exact, actual, *made[index]) for exact, actual, made in zip(starts, actuals, calls, strict=True)
-        ]
+        batches = [Batch(*both, *made[index]) for both, made in zip(streams, calls, strict=True)]
         for name, result in calibrate_block(block, own, batches):
             yield within + name, result
             _return_free_memory()
@@ -70,13 +68,13 @@ def _capture(
     inside, device = set(blocks.modules()), parts[0].device
     outside = {module: name for name, module in model.named_modules() if module not in inside}
     seen: list[tuple[Tensor, Call]] = []
-    wants_tuple = False
+    extras: tuple[Any, ...] = ()  # of a block's result
 
     def record(hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
         seen.append((hidden_states, (arguments, keywords)))
         if len(seen) == len(blocks) or hidden_states is not seen[0][0]:
             raise _CapturedError
-        return (hidden_states, None) if wants_tuple else hidden_states
+        return (hidden_states, *extras) if extras else hidden_states
 
     def passes_through(tokens: Tensor) -> bool:
         seen.clear()
@@ -93,11 +91,11 @@ def _capture(
         for block in blocks:
             block.forward = record
             stack.callback(delattr, block, "forward")
-        # Unpacking a tensor raises one of these. The next try shows any other cause.
-        with suppress(ValueError, TypeError, AttributeError):
-            wants_tuple = True
-            wants_tuple = passes_through(parts[0][:1, :2])
-        wants_tuple = wants_tuple and len(seen) == len(blocks)
+        # A result of the wrong form raises one of these. The last try shows any other cause.
+        for extras in ((HandedOn(),), (None,), ()):
+            with suppress(ValueError, TypeError, AttributeError):
+                if extras and passes_through(parts[0][:1, :2]):
+                    break
         for tokens in parts:
             if not passes_through(tokens):
                 raise ValueError(f"{type(model).__name__} computes between its blocks, so it cannot be calibrated")

@@ -29,13 +29,13 @@ def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: boo
         selection.require_dynamic()
     plan, skipped = Summary(notices=Notices(match.notices | selection.notices)), selection.skipped
     for name, choice in selection.choices().items():
-        if f"{name}.weight" not in source.places:
+        if not source.can_replace(f"{name}.weight"):
             skipped[name] = "transformers assembles it from other tensors"
             continue
         module, outside = model.get_submodule(name), not name.startswith(f"{blocks}.")
         if calibrated and outside:
             plan.notices.add("only the decoder's blocks are calibrated; these are rounded, with no static scale", name)
-        (stored, part), (n, k) = source.places[f"{name}.weight"], weight_shape(module)
+        ((stored, *_), _, part), (n, k) = source.places[f"{name}.weight"], weight_shape(module)
         entry = match.files.entries[stored]
         if part is None and entry.shape != module.weight.shape:  # a single expert's is known only now
             raise match.files.error(stored, f"is {entry}, but the config calls for {list(module.weight.shape)}")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from qlinear.offline.calibrate import calibrated_layers
 from qlinear.offline.plan import make_plan
 from qlinear.offline.rewrite import rewrite
 from qlinear.offline.serving import vllm_obstacles
-from qlinear.offline.source import FloatSource
+from qlinear.offline.source import FloatSource, block_of
 from qlinear.offline.summary import Summary
 
 
@@ -76,7 +77,7 @@ def quantize_checkpoint(
 
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     writer, names = CompressedTensorsWriter(), SaveNames(found.model, source.whole)
-    replaced, float_experts = _replaced(source, plan)
+    replaced, float_experts = _replaced(found.model, source, plan)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         results = _results(found, source, plan, windows, device)
@@ -92,7 +93,7 @@ def quantize_checkpoint(
     plan.bytes_after, plan.left = rewrite(
         found, target, overwrite, writer, plan.layers, source.whole, tensors(), replaced, plan.notices
     )
-    plan.vllm = vllm_obstacles(found, plan.layers)  # an expert may have been left without its static scale
+    plan.vllm = vllm_obstacles(found, plan.layers)  # a layer may have been left without its static scale
     plan.written, plan.has_tokenizer = str(target), has_tokenizer(target)
     plan.notices.warn()
     return plan
@@ -124,18 +125,20 @@ def _results(
         for name, result in calibrated_layers(found.model, source, dict(waiting), windows, device):
             del waiting[name]
             if result.output_error is None:
-                plan.notices.add("no calibration token reached these, so they are rounded, with no static scale", name)
-                plan.layers[name].target = plan.layers[name].target._replace(static=False)
+                target, activations = plan.layers[name].target, result.layer.activations
+                static = activations is not None and activations.static is not None
+                scale = "the widest static scale of their block's experts" if static else "no static scale"
+                plan.notices.add(f"no calibration token reached these, so they are rounded, with {scale}", name)
+                plan.layers[name].target = target._replace(static=static)
             yield name, result
     yield from ((name, round_layer(weight_of(name), target)) for name, target in waiting.items())
 
 
-def _replaced(source: FloatSource, plan: Summary) -> tuple[set[str], list[str]]:
+def _replaced(model: Any, source: FloatSource, plan: Summary) -> tuple[set[str], list[str]]:
     """The stored tensors that are quantized, at least in part; and the float experts that this leaves of stacks."""
     weights = {f"{name}.weight" for name in plan.layers}
-    split = {weight.rsplit(".", 3)[0] for weight in weights if source.places[weight].part is not None}
-    slices = [
-        name for name, place in source.places.items() if place.part is not None and name.rsplit(".", 3)[0] in split
-    ]
-    stored = {source.places[name].stored for name in (*weights, *slices)}
+    # Beside quantized layers, plain transformers reads Llama 4's experts only one by one.
+    singly = {name for name in source.stacks if not model.get_submodule(name).stacking.is_declared}
+    slices = source.slices_beside([name for name in source.places if name in weights or block_of(name) in singly])
+    stored = {stored for name in (*weights, *slices) for stored in source.places[name].stored}
     return stored, [name for name in slices if name not in weights]

@@ -23,7 +23,8 @@ def posing_as_stacks(model: nn.Module) -> Iterator[None]:
     """Shows PEFT the experts as the float model has them, so that either model loads the other's adapters."""
     blocks = {one: (one._modules, _stand_ins(one)) for one in model.modules() if isinstance(one, QuantExperts)}
     for block, (children, stacks) in blocks.items():
-        block.requires_grad_(False)
+        for name in block.expert_names:  # as PEFT would, if it saw them
+            block.get_submodule(name).requires_grad_(False)
         block._modules = {name: child for name, child in children.items() if name not in block.expert_names}
         vars(block).update(is_transposed=_stacking(block).is_transposed and _stacking(block).is_declared)
         block._parameters.update(stacks)
@@ -35,12 +36,13 @@ def posing_as_stacks(model: nn.Module) -> Iterator[None]:
             block._modules = children
             for name in stacks:
                 del block._parameters[name]
-        for wrapper in model.modules():
-            if isinstance(wrapper, lora.ParamWrapper) and (block := wrapper.get_base_layer()) in blocks:
-                wrapper.__class__, wrapper.stack_shape = ParamWrapper, blocks[block][1][wrapper.parameter_name].shape
+        wrappers: list[Any] = [one for one in model.modules() if isinstance(one, lora.ParamWrapper)]
+        for wrapper in wrappers:
+            if wrapped := blocks.get(wrapper.get_base_layer()):
+                wrapper.__class__, wrapper.stack_shape = ParamWrapper, wrapped[1][wrapper.parameter_name].shape
 
 
-def _stacking(block: QuantExperts) -> Stacking:
+def _stacking(block: Any) -> Stacking:
     return block.stacking or Stacking(is_transposed=False, is_concatenated=True)
 
 

@@ -31,7 +31,43 @@ def test_bench_prints_and_saves_what_it_measured(tmp_path, capsys):
 def test_a_models_shapes_come_from_its_config_alone(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 200, "num_attention_heads": 4, "num_key_value_heads": 1}
     transformers.LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(tmp_path)
-    assert model_shapes(str(tmp_path)) == [(64, 64), (16, 64), (200, 64), (64, 200)]
+    assert model_shapes(str(tmp_path)) == ([(64, 64), (16, 64), (200, 64), (64, 200)], [])
+    transformers.GptOssConfig(**sizes, head_dim=16, num_hidden_layers=2, num_local_experts=6).save_pretrained(tmp_path)
+    assert model_shapes(str(tmp_path)) == ([(64, 64), (16, 64)], [(6, 4, 64, 200)])
+
+
+@pytest.mark.gpu
+def test_bench_times_a_block_of_experts(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "rows.json"), "--chart", str(tmp_path / "chart.svg")]
+    main(["bench", "--experts", "16x2x1024x512", "--schemes", "w4a16", "fp8-block", "--batches", "1", "200", *files])
+    rows = json.loads((tmp_path / "rows.json").read_text())["experts"]
+    assert len(rows) == 4 and len(capsys.readouterr().out.splitlines()) == 6
+    assert all(0.001 < row["error"] < (0.01 if row["scheme"] == "w4a16" else 0.065) for row in rows)
+    assert rows[0]["kernels"] == ["direct"] * 2 and "16x2x1024x512" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize("sizes", ["8x2x64", "2x8x64x64", "2000x2x64x64", "8x0x64x64"])
+def test_bench_refuses_a_block_that_cannot_be(sizes):
+    assert failure("bench", "--experts", sizes) == 2
+
+
+def test_inspect_shows_experts_together_unless_they_run_one_by_one(tmp_path, capsys):
+    def group(name):
+        return 32 if "1.mlp.experts.2.down" in name else 64
+
+    settings = gptq_config(dynamic={r"+:.*1\.mlp\.experts\.2\.down.*": {"group_size": 32}})
+    main(
+        [
+            "inspect",
+            str(Folder.quantized(tmp_path, settings, as_gptq, "qwen3_moe", group=group).path),
+            "--device",
+            "cpu",
+        ]
+    )
+    shown = capsys.readouterr().out
+    assert re.search(r"0.mlp.experts.\{0..3\}.down_proj +128 x 64 .* grouped direct +grouped wgmma16-", shown)
+    assert re.search(r"1.mlp.experts.\{0..3\}.up_proj .* grouped \w+-", shown) and "1.mlp.experts.2.down_proj" in shown
+    assert re.search("one at a time.*group sizes differ.*layers.1.mlp.experts", shown) and "32 layers" in shown
 
 
 def test_the_chart_names_every_scheme_and_shape(tmp_path):

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import qlinear
+from architectures import tiny_model
 from helpers import SCHEMES
 from qlinear.cli import main
 from tiny_checkpoints import (
@@ -130,6 +131,8 @@ MODELS = {
         [],
     ),
     "qwen3_moe": (floats("qwen3_moe"), {"scheme": "fp8-tensor"}, [O_PROJ]),
+    "llama 4": (lambda path: tiny_model("Llama4ForCausalLM").float().save_pretrained(path), {"scheme": "w4a16"}, []),
+    "a rank without experts": (floats("mixtral", num_local_experts=1, num_experts_per_tok=1), {"scheme": "w4a16"}, []),
     "float experts": (floats("qwen3_moe"), {"scheme": "w4a16", "skip": "experts", "dtype": torch.float32}, []),
 }
 OWN_PLAN = {"model.layers.*.mlp.up_proj": "colwise_rep", "model.layers.*.mlp.gate_proj": "colwise_rep"}

@@ -92,10 +92,14 @@ def test_calibration_gives_static_scales_where_the_scheme_needs_them(tmp_path, d
     assert distance(logits(model), logits(original)) < 0.09
 
 
-def test_an_expert_that_gets_no_token_is_rounded_and_reported(tmp_path):
-    source(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=1)
-    summary, model = quantize(tmp_path, calibration=["t5 t6 " * 20], samples=1, seq_len=40)
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8-tensor"])
+def test_an_expert_that_gets_no_token_is_rounded_and_reported(tmp_path, scheme):
+    original = source(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=1)
+    summary, model = quantize(tmp_path, scheme, calibration=["t5 t6 " * 20], samples=1, seq_len=40)
     assert "no calibration token reached these" in str(summary) and len(quantized_layers(model)) == 2 * (4 + 24)
+    for projection in model.model.layers[0].mlp.experts.projections() if scheme == "fp8-tensor" else ():
+        (only,) = {layer.packed.static_range() for layer in projection.layers}  # as none had many tokens
+        assert only.scale > 0 and "one scheme" not in str(summary) and distance(logits(model), logits(original)) < 0.2
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])

@@ -30,7 +30,6 @@ pytestmark = pytest.mark.filterwarnings(
     "error:Found missing adapter keys",
     "error:Unsupported layer type",
     "ignore:qlinear.*Hopper GPU and the sm_90a build",
-    "ignore:qlinear.*quantized experts take no adapter",
     "ignore:qlinear.*computes with QuantLinear.weight",  # as a safe merge does before it is refused
     "ignore:qlinear.*these weights stay float.*conv1d",
     "ignore:qlinear.*these weights stay float.*visual",
@@ -127,27 +126,56 @@ def test_adapters_save_and_reload(tmp_path, device, kind, targets, through):
         assert torch.equal(logits(reloaded), expected)
 
 
+STACKS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
 @pytest.mark.parametrize(
-    ("kind", "targets"),
-    [("qwen3_moe", "all-linear"), ("qwen3_moe", ["q_proj", "down_proj"]), ("mixtral", ["q_proj", "w2"])],
+    ("name", "targets"),
+    [
+        ("Qwen3MoeForCausalLM", {}),
+        ("MixtralForCausalLM", {"target_modules": ["q_proj", "w2"]}),
+        ("GptOssForCausalLM", STACKS),
+        ("Llama4ForCausalLM", STACKS),
+        ("NemotronHForCausalLM", STACKS | {"target_parameters": ["experts.up_proj"]}),
+    ],
 )
-def test_experts_are_left_out_with_one_notice(tmp_path, kind, targets):
-    model = load(gptq_folder(tmp_path, kind).path, "cpu")
-    with pytest.warns(UserWarning, match=r"take no adapter.*layers.0.mlp.experts.*skip=") as caught:
-        peft.get_peft_model(model, lora(target_modules=targets))
-    assert sum("qlinear" in str(warning.message) for warning in caught) == 1
-    assert not any("experts" in name for name, _ in model.named_parameters())
-
-
-def test_an_adapter_of_float_experts_needs_them_float(tmp_path):
-    original = float_model("qwen3_moe")
+def test_an_adapter_of_float_experts_loads_and_trains(tmp_path, device, name, targets):
+    """Every expert is chosen, so that rounding changes no route."""
+    original = tiny_model(name, num_experts_per_tok=4).float()
     original.save_pretrained(tmp_path / "base")
-    tuned = peft.get_peft_model(original, lora(init_lora_weights=False))
-    tuned.save_pretrained(tmp_path / "adapter")
-    whole, partly = (qlinear.from_pretrained(tmp_path / "base", "w8a16", skip=skip) for skip in ([], ["experts"]))
-    with pytest.raises(ValueError, match=r"target_parameters for them: down_proj, gate_up_proj.*skip="):
-        peft.PeftModel.from_pretrained(whole, tmp_path / "adapter")
-    assert distance(logits(peft.PeftModel.from_pretrained(partly, tmp_path / "adapter")), logits(tuned)) < 0.02
+    before = logits(original)
+    twin = peft.get_peft_model(original, lora(init_lora_weights=False, **targets))
+    for key, parameter in twin.named_parameters():
+        parameter.data *= 4 if "experts.lora_B" in key or "experts.base_layer.lora_B" in key else 1 - ("lora_B" in key)
+    twin.save_pretrained(tmp_path / "adapter")
+    model = load(tmp_path / "base", device, "w8a16")
+    plain = logits(model)
+    tuned = peft.PeftModel.from_pretrained(model, tmp_path / "adapter", is_trainable=True)
+    assert distance(logits(tuned.eval()), logits(twin.eval())) < 0.03 < distance(logits(twin), before) / 2
+    assert distance(gradient(tuned), gradient(twin)) < 0.06
+    losses = train(tuned, 8)
+    assert losses[-1] < 0.9 * losses[0]
+    assert all(all(block.projections()) for block in model.modules() if isinstance(block, qlinear.QuantExperts))
+    with tuned.disable_adapter():
+        assert torch.equal(logits(tuned), plain)
+    with pytest.raises(RuntimeError, match="merge an adapter into the float model"):
+        tuned.merge_adapter()
+    assert torch.equal(logits(tuned.unload()), plain)
+
+
+def test_experts_take_several_adapters(tmp_path):
+    tuned = peft.get_peft_model(load(gptq_folder(tmp_path, "qwen3_moe").path, "cpu"), lora(init_lora_weights=False))
+    first = logits(tuned)
+    tuned.add_adapter("second", lora(init_lora_weights=False))
+    assert torch.equal(logits(tuned), first)
+    tuned.set_adapter("second")
+    assert distance(logits(tuned), first) > 0.05
+
+
+def test_experts_that_peft_would_pass_over_are_reported(tmp_path):
+    float_model("gpt_oss").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"does not reach these experts.*layers.0.mlp.experts.*target_parameters"):
+        peft.get_peft_model(load(tmp_path, "cpu", "w8a16"), lora(target_modules=["q_proj", "down_proj"]))
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
