@@ -1,7 +1,5 @@
 """QuantExperts: all the routed experts of an MoE block, on grouped kernels."""
 
-import itertools
-import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
@@ -18,6 +16,7 @@ from qlinear.layers.dispatch import hook_of
 from qlinear.layers.expert_layers import Expert, layers_from_quantized
 from qlinear.layers.grouped import GroupedLinear, is_fused, obstacle
 from qlinear.layers.linear import INPUT_DTYPES
+from qlinear.layers.views import watch
 from qlinear.number_types import FLOAT_TYPES
 from qlinear.scheme import Scheme, load_scheme
 
@@ -52,6 +51,7 @@ class QuantExperts(nn.Module):
     def __init__(self, layers: Mapping[str, nn.Module], recipe: Recipe = Recipe()) -> None:  # noqa: B008
         """`layers` has names such as "3.up_proj"."""
         super().__init__()
+        self._grouped: dict[tuple[str, ...], GroupedLinear] = {}
         self.recipe = recipe
         self.sides: tuple[tuple[str, ...], ...] = (GATED if recipe.is_gated else UNGATED, DOWN)
         self.expert_names = tuple(dict.fromkeys(name.partition(".")[0] for name in layers))
@@ -60,7 +60,6 @@ class QuantExperts(nn.Module):
         for name, layer in layers.items():
             self.set_submodule(name, layer)
         self._reported: set[str] = set()
-        self._grouped: dict[tuple[str, ...], GroupedLinear] = {}
         self.regroup()
 
     @classmethod
@@ -138,23 +137,21 @@ class QuantExperts(nn.Module):
         return {name: self.get_submodule(name) for name in names}
 
     def regroup(self) -> None:
-        """Joins the layers as they are now, where they allow it. A call does so too, once one was replaced."""
-        before, self._grouped, self._obstacles = self._grouped, {}, {}
+        """Joins the layers as they are now, where they allow it. A call does so too, after any change."""
+        for module in (*map(self.get_submodule, self.expert_names), *self.layers().values()):
+            watch(module, self._let_go)
+        before, joined, self._obstacles = self._grouped, {}, {}
         for names in self.sides:
             parts, grouped = self._parts(names), before.pop(names, None)
             if cause := obstacle(parts):
                 self._obstacles[names] = cause
             else:
-                self._grouped[names] = grouped if grouped and grouped.holds(parts) else GroupedLinear(parts)
-        self._most_direct_pairs = 0
+                joined[names] = grouped if grouped and grouped.holds(parts) else GroupedLinear(parts)
+        self._grouped, self._most_direct_pairs = joined, 0
         if planned := [one for one in self._grouped.values() if one.is_planned]:
             gpu, outlines = planned[0].target()[0], [one.outline for one in planned]
             self._most_direct_pairs = expert_plans.most_direct_pairs(gpu, outlines, self.num_experts)
-        # Views that are quick to scan at every call. Whatever moves or reloads a block's tensors takes its first too.
-        layers, experts = list(self.layers().values()), map(self.get_submodule, self.expert_names)
-        self._watched: list[Any] = [one._modules for one in (self, *experts)] + [layer._buffers for layer in layers[:3]]
-        self._hooks = [hooks for layer in layers for hooks in (layer._forward_hooks, layer._forward_pre_hooks)]
-        self._seen = self._members()
+        self._is_stale = False
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, {self.recipe.gate}"
@@ -187,6 +184,7 @@ class QuantExperts(nn.Module):
         terms = y if recipe.weighs_inputs else y * factors.to(torch.promote_types(y.dtype, torch.float32))
         return terms.sum(1).to(x.dtype)
 
+    @torch.compiler.disable
     def _one_by_one(self, names: tuple[str, ...], rows: Tensor, experts: Tensor) -> list[Tensor]:
         """Sorts the rows by expert, so that each runs once, and the host waits once for the counts."""
         if rows.is_cuda and names in self._obstacles:
@@ -198,7 +196,6 @@ class QuantExperts(nn.Module):
         products = [[layer(x) for layer in own] for own, x in zip(parts, chunks, strict=False) if len(x)]
         return [torch.cat(column)[order.argsort()] for column in zip(zeros, *products, strict=True)]
 
-    @torch.compiler.assume_constant_result
     def _report(self, names: tuple[str, ...]) -> None:
         layers, cause = [layer for own in self._parts(names) for layer in own], self._obstacles[names]
         # Of offloaded experts, this way fetches only those that have tokens.
@@ -224,13 +221,13 @@ class QuantExperts(nn.Module):
         experts: Any = self._modules
         return [[experts[expert]._modules[name] for name in names] for expert in self.expert_names]
 
-    def _members(self) -> list[Any]:
-        return [*itertools.chain.from_iterable(map(dict.values, self._watched)), any(self._hooks)]
+    def _let_go(self) -> None:
+        """At once, which frees the memory of layers that move away, and fails a compiled graph's guards."""
+        vars(self).update(_grouped={}, _is_stale=True)
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing
     def _follow_changes(self) -> None:
-        members = self._members()
-        if len(members) != len(self._seen) or not all(map(operator.is_, members, self._seen)):
+        if self._is_stale or any(grouped.has_moved() for grouped in self._grouped.values()):
             self.regroup()
 
     def _check(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
@@ -260,10 +257,15 @@ class QuantExperts(nn.Module):
 
     def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
         super()._load_from_state_dict(*arguments)
-        self._seen = []  # the layers load next, and may no longer agree
+        self._is_stale = True  # the layers load next, and a gate and an up projection may no longer agree
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name.isdecimal():  # a whole expert
+            self._let_go()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_grouped": {}, "_seen": []}  # type: ignore[no-any-return]
+        return super().__getstate__() | {"_grouped": {}}  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

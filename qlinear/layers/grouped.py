@@ -20,7 +20,8 @@ from qlinear.kernels.layout import BUFFERS, Layout, PackedWeight
 from qlinear.kernels.tiling import STRIP
 from qlinear.layers.gradients import FrozenExperts
 from qlinear.layers.linear import KERNEL_DTYPES, QuantLinear
-from qlinear.layers.merged import differ, leave_view
+from qlinear.layers.merged import differ
+from qlinear.layers.views import leave_view
 from qlinear.number_types import Number
 
 Parts = Sequence[Sequence[Any]]  # each expert's layers that read one input: gate and up, or a single one
@@ -83,6 +84,9 @@ class GroupedLinear:
         with torch.inference_mode(False), torch.no_grad():
             self.packed, self.bias = _joined(self.layers, [own[0] for own in parts], layout)
         self._addresses = _addresses(self.layers)
+        # Assigning to `.data` passes no dict. Trainers do so to a bias, and what moves a model takes its first codes.
+        self._sentinels = [self.layers[0].codes, *(layer.bias for layer in self.layers if layer.bias is not None)]
+        self._sentinel_addresses = [*map(Tensor.data_ptr, self._sentinels)]
         self._layout_text, self._plan = self.packed.layout.as_text(), ""
         if self.packed.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
@@ -91,6 +95,10 @@ class GroupedLinear:
     @property
     def is_planned(self) -> bool:
         return bool(self._plan)
+
+    def has_moved(self) -> bool:
+        """Quick enough for every call."""
+        return [*map(Tensor.data_ptr, self._sentinels)] != self._sentinel_addresses
 
     def holds(self, parts: Parts) -> bool:
         """Whether these are its layers, and their tensors still lie in its memory."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qlinear.kernels.layout import PackedWeight
 from qlinear.kernels.tiling import STRIP
 from qlinear.layers.linear import QuantLinear
+from qlinear.layers.views import leave_view
 
 
 class SideBySide(nn.Module):
@@ -89,13 +90,6 @@ def _share(layers: Sequence[nn.Module], name: str, dim: int = 0) -> Tensor:
     for layer, view in zip(layers, views, strict=True):
         leave_view(layer, name, view)
     return whole
-
-
-def leave_view(layer: nn.Module, name: str, view: Tensor) -> None:
-    if isinstance(part := getattr(layer, name), nn.Parameter) and not part.is_inference():
-        part.data = view  # an optimizer may hold this very object
-    else:
-        setattr(layer, name, nn.Parameter(view, requires_grad=False) if isinstance(part, nn.Parameter) else view)
 
 
 def differ(values: Sequence[Any]) -> bool:

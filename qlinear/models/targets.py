@@ -96,7 +96,8 @@ def select_layers(model: nn.Module, rules: Rules, stored_name: Callable[[str], s
         for part in _parts(module):
             own = spellings.get((module, part), [])
             pattern = next((one for one in rules.matching(own) if not spared[module] or one not in broad), None)
-            if reason := NAMED if rules.skips(own) else obstacle or (None if pattern else spared[module]):
+            usual = None if pattern else spared[module]
+            if reason := NAMED if rules.skips(own) else usual if usual == ROUTER else obstacle or usual:
                 reasons[part] = reason
             else:
                 choices[part] = rules.choice_for(pattern)

@@ -19,6 +19,8 @@ from qlinear.layers.linear import QuantLinear
 from qlinear.layers.sharded import is_sharded
 from qlinear.notices import some_of
 
+UNFIT_FOR_STACKS = ("lora_dropout", "use_dora", "lora_bias")
+
 
 def teach(tuner: Any) -> None:
     """Wraps the method of PEFT's BaseTuner that every way of adding or loading an adapter goes through."""
@@ -43,10 +45,14 @@ def teach(tuner: Any) -> None:
             )
         from qlinear.plugins.peft_experts import posing_as_stacks  # PEFT is whole only by now
 
-        with posing_as_stacks(model), _posing_as_linear(model):
+        # PEFT refuses these for any stack, and would then adapt none of the other layers either.
+        config = self.peft_config[adapter_name]
+        unfit = [key for key in UNFIT_FOR_STACKS if getattr(config, key, None)]
+        unfit = [] if getattr(config, "target_parameters", None) else unfit
+        with posing_as_stacks(model, adaptable=not unfit), _posing_as_linear(model):
             result = inject(self, model, adapter_name, *arguments, **keywords)
         _refuse_full_training(model)
-        _report_experts(self, self.peft_config[adapter_name], model)
+        _report_experts(self, self.peft_config[adapter_name], model, unfit)
         return result
 
     tuner.inject_adapter = inject_adapter
@@ -70,25 +76,36 @@ def _posing_as_linear(model: nn.Module) -> Iterator[None]:
                 layer.__class__ = type(layer).__bases__[0]
 
 
-def _report_experts(tuner: Any, config: Any, model: nn.Module) -> None:
+def _report_experts(tuner: Any, config: Any, model: nn.Module, unfit: list[str]) -> None:
     """For most architectures, PEFT itself takes the name of an expert's layer to mean its stack."""
+    blocks = {name: one for name, one in model.named_modules() if isinstance(one, QuantExperts)}
+    translated = (
+        set(config.target_parameters or ()) & {"gate_up_proj", "up_proj", "down_proj"} if unfit and blocks else ()
+    )
+    if translated:  # so that the saved config describes the saved weights
+        config.target_parameters = sorted(set(config.target_parameters) - translated)
     missed = [
         name
-        for name, block in model.named_modules()
-        if isinstance(block, QuantExperts)
-        and not name.endswith(".base_layer")
-        and any(private_names.peft_targets(tuner, config, f"{name}.{layer}") for layer in list(block.layers())[:3])
+        for name, block in blocks.items()
+        if not name.endswith(".base_layer")
+        and (
+            translated
+            or any(private_names.peft_targets(tuner, config, f"{name}.{one}") for one in [*block.layers()][:3])
+        )
     ]
     if missed:
+        remedy = [f"leave out {key}" for key in unfit]
+        remedy += [] if translated else ["pass target_parameters=['experts.gate_up_proj', 'experts.down_proj']"]
         warnings.warn(
-            f"qlinear: target_modules does not reach these experts, as it would not their floats{some_of(missed)}. "
-            "To adapt them with LoRA, pass target_parameters=['experts.gate_up_proj', 'experts.down_proj']",
+            f"qlinear: the adapter does not reach these experts{some_of(missed)}. "
+            f"To adapt them with LoRA, {' and '.join(remedy)}",
             stacklevel=1,
         )
 
 
 def _refuse_full_training(model: nn.Module) -> None:
-    if names := [name.partition(".modules_to_save.")[0] for name in _layers(model) if ".modules_to_save." in name]:
+    quantized = (name for name, one in model.named_modules() if isinstance(one, QuantLinear | QuantExperts))
+    if names := [*{name.partition(".modules_to_save.")[0]: None for name in quantized if ".modules_to_save." in name}]:
         raise ValueError(
             f"PEFT would train these modules in full (modules_to_save), but their weights are quantized and so frozen"
             f"{some_of(names)}. Load the model again, and keep them float with skip=[...]"

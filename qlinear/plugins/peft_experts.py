@@ -19,27 +19,31 @@ LAYERS_IN = {"gate_up_proj": GATED, "up_proj": UNGATED, "down_proj": DOWN}
 
 
 @contextmanager
-def posing_as_stacks(model: nn.Module) -> Iterator[None]:
+def posing_as_stacks(model: nn.Module, adaptable: bool) -> Iterator[None]:
     """Shows PEFT the experts as the float model has them, so that either model loads the other's adapters."""
-    blocks = {one: (one._modules, _stand_ins(one)) for one in model.modules() if isinstance(one, QuantExperts)}
-    for block, (children, stacks) in blocks.items():
-        for name in block.expert_names:  # as PEFT would, if it saw them
+    blocks = {
+        block: (block._modules, block.expert_names, _stand_ins(block))
+        for block in model.modules()
+        if isinstance(block, QuantExperts)
+    }
+    for block, (children, experts, stacks) in blocks.items():
+        for name in experts:  # as PEFT would, if it saw them
             block.get_submodule(name).requires_grad_(False)
-        block._modules = {name: child for name, child in children.items() if name not in block.expert_names}
+        block._modules, block.expert_names = {name: one for name, one in children.items() if name not in experts}, ()
         vars(block).update(is_transposed=_stacking(block).is_transposed and _stacking(block).is_declared)
-        block._parameters.update(stacks)
+        block._parameters.update(stacks if adaptable else {})
     try:
         yield
     finally:
-        for block, (children, stacks) in blocks.items():
+        for block, (children, experts, stacks) in blocks.items():
             children.update(block._modules)
-            block._modules = children
+            block._modules, block.expert_names = children, experts
             for name in stacks:
-                del block._parameters[name]
+                block._parameters.pop(name, None)
         wrappers: list[Any] = [one for one in model.modules() if isinstance(one, lora.ParamWrapper)]
         for wrapper in wrappers:
             if wrapped := blocks.get(wrapper.get_base_layer()):
-                wrapper.__class__, wrapper.stack_shape = ParamWrapper, wrapped[1][wrapper.parameter_name].shape
+                wrapper.__class__, wrapper.stack_shape = ParamWrapper, wrapped[2][wrapper.parameter_name].shape
 
 
 def _stacking(block: Any) -> Stacking:

@@ -82,7 +82,7 @@ def test_every_architecture(tmp_path, monkeypatch, name):
         replace_experts(twin, stack)
     assert distance(run(twin), expected) < 1e-4  # the same arithmetic, before anything is rounded
 
-    monkeypatch.setattr("qlinear.offline.quantize._windows", lambda *_: torch.randint(3, 100, (4, 64)))
+    monkeypatch.setattr("qlinear.offline.quantize._windows", lambda *_: torch.randint(3, 100, (32, 64)))
     one, other = (True, False) if CLASSES.index(name) % 2 else (False, True)  # experts singly, or stacked
     model.save_pretrained(tmp_path / "one", save_original_format=one)
     model.save_pretrained(tmp_path / "other", save_original_format=other)

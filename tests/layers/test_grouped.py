@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_model
 from torch import nn
 from torch.nn.functional import silu
 
@@ -133,6 +135,11 @@ def assign_behind_its_back(block, other):
 
 CHANGES = {
     "replace": replace,
+    "one expert": lambda block, other: setattr(block, "2", other.get_submodule("2")),
+    "assign to one": lambda block, other: block.get_submodule("2").load_state_dict(
+        other.get_submodule("2").state_dict(), assign=True
+    ),
+    "bias": lambda block, _: setattr(bias := block.get_submodule("4.down_proj").bias, "data", bias.data + 50),
     "behind its back": assign_behind_its_back,
     "load": lambda block, other: block.load_state_dict(other.state_dict()),
     "assign": lambda block, other: block.load_state_dict(other.state_dict(), assign=True),
@@ -144,17 +151,52 @@ CHANGES = {
 
 
 @pytest.mark.filterwarnings("ignore:qlinear.*one at a time")
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("change", "compiled"), [*((name, False) for name in CHANGES), ("assign", True), ("float", True)]
+)
 @torch.no_grad()
-def test_a_change_to_any_experts_layer_counts(device, change):
-    block, inputs = QuantExperts(make_layers(device)), routing(30, device)
-    other = QuantExperts(
-        {name: make_case(one.out_features, one.in_features, device).layer for name, one in block.layers().items()}
-    )
-    before = block(*inputs)
+def test_a_change_to_any_experts_layer_counts(device, change, compiled):
+    block, inputs = QuantExperts(make_layers(device, lambda e: {"bias": BF16})), routing(30, device)
+    sizes = {name: (one.out_features, one.in_features) for name, one in block.layers().items()}
+    other = QuantExperts({name: make_case(*size, device, bias=BF16).layer for name, size in sizes.items()})
+    run = torch.compile(block, backend="eager") if compiled else block
+    before = run(*inputs)
     CHANGES[change](block, other)
     wanted = looped(block.layers(), *inputs)
-    assert distance(block(*inputs), wanted) < 0.01 < distance(before, wanted) / 5
+    assert distance(run(*inputs), wanted) < 0.01 < distance(before, wanted) / 5
+
+
+def test_the_block_is_grouped_again_once_a_hook_is_gone(device):
+    block = QuantExperts(make_layers(device))
+    with block.get_submodule("3.up_proj").register_forward_pre_hook(lambda *_: None):
+        assert not block.projections()[0]
+    assert all(block.projections())
+
+
+def test_the_joined_weight_goes_with_its_layers_tensors(device):
+    """As accelerate offloads them."""
+    block = QuantExperts(make_layers(device))
+    joined = weakref.ref(block.projections()[0].packed.codes.untyped_storage())
+    for layer in block.layers().values():
+        layer._buffers["codes"] = layer.codes.to("meta")
+    assert joined() is None
+
+
+@pytest.mark.parametrize("name", ["act-order", "blocks"])
+@pytest.mark.parametrize("tool", ["accelerate", "safetensors", "torch"])
+def test_other_tools_save_every_expert(tmp_path, device, name, tool):
+    block, path = QuantExperts(make_layers(device, VARIANTS[name])), tmp_path / "model.safetensors"
+    if tool == "accelerate":
+        pytest.importorskip("accelerate").utils.save(block.state_dict(), path, safe_serialization=True)
+    elif tool == "safetensors":
+        save_model(block, path)
+    else:
+        torch.save(copy.deepcopy(block.state_dict()), path)
+        torch.save(block.state_dict(), path)
+    stored, state = load_file(path) if tool != "torch" else torch.load(path.open("rb")), block.state_dict()
+    assert stored.keys() == state.keys() and all(torch.equal(stored[key].cpu(), state[key].cpu()) for key in state)
+    assert path.stat().st_size < 3 * sum(tensor.nbytes for tensor in state.values())
+    assert state["2.up_proj.codes"].data_ptr() == block.get_buffer("2.up_proj.codes").data_ptr()  # nothing is copied
 
 
 def test_a_copy_is_its_own(device):

@@ -8,7 +8,7 @@ from qlinear.layers.merged import merge, obstacle
 
 
 def storages(*modules):
-    tensors = [tensor for module in modules for tensor in module.state_dict().values()]
+    tensors = [tensor for module in modules for tensor in module.state_dict(keep_vars=True).values()]
     return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
 
 

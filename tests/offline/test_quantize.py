@@ -99,7 +99,7 @@ def test_an_expert_that_gets_no_token_is_rounded_and_reported(tmp_path, scheme):
     assert "no calibration token reached these" in str(summary) and len(quantized_layers(model)) == 2 * (4 + 24)
     for projection in model.model.layers[0].mlp.experts.projections() if scheme == "fp8-tensor" else ():
         (only,) = {layer.packed.static_range() for layer in projection.layers}  # as none had many tokens
-        assert only.scale > 0 and "one scheme" not in str(summary) and distance(logits(model), logits(original)) < 0.2
+        assert only.scale > 0 and distance(logits(model), logits(original)) < 0.2
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -332,12 +332,12 @@ def test_obstacles_to_serving(tmp_path, kind, text, obstacle):
     assert [obstacle in line for line in lines] == [True] if obstacle else not lines
 
 
-def test_an_expert_without_its_static_scale_is_an_obstacle_to_serving(tmp_path):
+def test_an_expert_that_no_token_reached_is_no_obstacle_to_serving(tmp_path):
     source(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=1)
     summary, model = quantize(tmp_path, "fp8-tensor", calibration=["t5 t6 " * 20], samples=1, seq_len=40)
-    assert "vLLM: it stacks a block's experts" in str(summary)
+    assert "it stacks a block's experts" not in str(summary)
     for name, layer in quantized_layers(model).items():
-        assert summary.layers[name].target.static == (layer.input_range is not None)
+        assert summary.layers[name].target.static and layer.input_range is not None
 
 
 def test_a_router_within_a_module_of_its_own_stays_float(tmp_path):

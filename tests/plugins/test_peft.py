@@ -172,6 +172,25 @@ def test_experts_take_several_adapters(tmp_path):
     assert distance(logits(tuned), first) > 0.05
 
 
+def test_dropout_leaves_the_experts_out_and_says_so(tmp_path):
+    base = gptq_folder(tmp_path / "base", "qwen3_moe").path
+    config = lora(target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"], lora_dropout=0.05)
+    with pytest.warns(UserWarning, match="does not reach these experts.*leave out lora_dropout"):
+        tuned = peft.get_peft_model(load(base, "cpu"), config)
+    train(tuned, 2)
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(
+        logits(peft.PeftModel.from_pretrained(load(base, "cpu"), tmp_path / "adapter")), logits(tuned.eval())
+    )
+
+
+@pytest.mark.parametrize("name", ["mlp", "experts"])
+def test_experts_are_not_trained_in_full(tmp_path, name):
+    model = load(gptq_folder(tmp_path, "qwen3_moe").path, "cpu")
+    with pytest.raises(ValueError, match=f"frozen.*layers.0.*{name}"):
+        peft.get_peft_model(model, lora(target_modules=["q_proj"], modules_to_save=[name]))
+
+
 def test_experts_that_peft_would_pass_over_are_reported(tmp_path):
     float_model("gpt_oss").save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match=r"does not reach these experts.*layers.0.mlp.experts.*target_parameters"):
