@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,6 +15,7 @@ from matplotlib.ticker import ScalarFormatter
 RESULTS = Path(__file__).with_name("results")
 CHART = Path(__file__).parents[1] / "docs" / "race.svg"
 REGIMES = {"Decode": range(1, 17), "Batch": range(17, 257), "Prefill": range(257, 2**31)}
+EXPERT_REGIMES = {"Decode": range(1, 33), "Batch": range(33, 513), "Prefill": range(513, 2**31)}
 PEERS = {  # a project's variants count as one: the faster in each cell
     "Humming": ("humming", "humming-pdl"),
     "vLLM Marlin": ("marlin",),
@@ -23,7 +25,7 @@ PEERS = {  # a project's variants count as one: the faster in each cell
     "cuBLAS FP8": ("cublas",),
     "tinygemm": ("tinygemm",),
 }
-LARGEST_ERROR = 0.05  # a time counts only with a right answer
+LARGEST_ERROR, LARGEST_BLOCK_ERROR = 0.05, 0.065  # a time counts only with a right answer
 BYTES_PER_US, FLOPS_PER_US = 3.35e6, {16: 989e6, 8: 1979e6}  # the H100 SXM's data sheet, by the operands' bits
 
 
@@ -81,7 +83,10 @@ def show(title: str, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> N
 
 
 def mean_and_worst(cells: Sequence[Cell]) -> str:
-    speeds = [cell.speed() for cell in cells]
+    return summarized([cell.speed() for cell in cells])
+
+
+def summarized(speeds: Sequence[float]) -> str:
     return f"{geometric_mean(speeds):.2f} ({min(speeds):.2f})"
 
 
@@ -113,6 +118,20 @@ def lost_cells(cells: Sequence[Cell]) -> Iterable[list[str]]:
         yield [f"`{scheme}`", f"{n} x {k}", batches, ", ".join(dict.fromkeys(cell.leader for cell in lost))]
 
 
+def show_experts(title: str, name: str) -> None:
+    speeds: dict[str, dict[str, list[float]]] = {}
+    for row in json.loads((RESULTS / name).read_text())["rows"]:
+        times = {
+            contender: entry["us"]
+            for contender, entry in row["times"].items()
+            if "us" in entry and entry.get("error", math.inf) <= LARGEST_BLOCK_ERROR and contender != "bf16"
+        }
+        ours, regime = times.pop("qlinear"), next(key for key, own in EXPERT_REGIMES.items() if row["tokens"] in own)
+        speeds.setdefault(row["scheme"], {}).setdefault(regime, []).append(min(times.values()) / ours)
+    rows = [[f"`{scheme}`", *map(summarized, own.values())] for scheme, own in speeds.items()]
+    show(title, ["Scheme", *EXPERT_REGIMES], rows)
+
+
 def draw(cells: Sequence[Cell]) -> Figure:
     figure = Figure(figsize=(11, 6), layout="constrained")
     names, lines = ["qlinear", *PEERS, "bf16"], {}
@@ -135,6 +154,8 @@ def draw(cells: Sequence[Cell]) -> Figure:
 def main() -> None:
     cells = read("race-h100.json")
     show_tables(cells, read("race-spaced-h100.json"), read("race-other-shapes-h100.json"))
+    show_experts("Experts", "experts-h200.json")
+    show_experts("Experts of other shapes", "experts-other-shapes-h200.json")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "race"}):  # small, and the same file for the same results
         draw(cells).savefig(CHART, metadata={"Date": None})
 

@@ -20,7 +20,7 @@ OF_TORCH = """
     _C _asdict _buffers _convert_weight_to_int4pack _current_level _disabled_torch_function_impl _dynamo _fields
     _foreach_zero_ _forward_hooks _forward_pre_hooks _global_forward_hooks _global_forward_pre_hooks _int_mm _make
     _make_wrapper_subclass _modules _non_persistent_buffers_set _parameters _pytree _replace _scaled_mm _schema _value_
-    _version _weight_int4pack_mm
+    _state_dict_hooks _version _weight_int4pack_mm
 """  # and of the standard library
 OF_ACCELERATE = {"layers/dispatch.py": {"_hf_hook", "_old_forward"}}
 

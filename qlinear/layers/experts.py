@@ -153,17 +153,10 @@ class QuantExperts(nn.Module):
             self._most_direct_pairs = expert_plans.most_direct_pairs(gpu, outlines, self.num_experts)
         self._is_stale = False
 
-    def extra_repr(self) -> str:
-        return f"num_experts={self.num_experts}, {self.recipe.gate}"
-
     def __repr__(self) -> str:
-        """With one expert for all, if they are alike."""
-        lines = super().__repr__().splitlines()
-        if self.num_experts > 1 and len({repr(self.get_submodule(name)) for name in self.expert_names}) == 1:
-            second, height = lines.index(f"  ({self.expert_names[1]}): Module("), len(self.sides[0]) + 3
-            del lines[second : second + height * (self.num_experts - 1)]
-            lines[second - height] = f"  ({self.expert_names[0]}-{self.expert_names[-1]}): {self.num_experts} x Module("
-        return "\n".join(lines)
+        """As a list, which shows one expert for all that are alike."""
+        listed = repr(nn.ModuleList(map(self.get_submodule, self.expert_names)))
+        return listed.replace("ModuleList(", f"{type(self).__name__}(\n  {self.recipe.gate}", 1)
 
     def _in_stages(self, x: Tensor, index: Tensor, weights: Tensor, updates: Sequence[Update]) -> Tensor:
         """With PyTorch between the projections: for gradients, adapters, and whatever a kernel has no place for."""
@@ -187,7 +180,7 @@ class QuantExperts(nn.Module):
     @torch.compiler.disable
     def _one_by_one(self, names: tuple[str, ...], rows: Tensor, experts: Tensor) -> list[Tensor]:
         """Sorts the rows by expert, so that each runs once, and the host waits once for the counts."""
-        if rows.is_cuda and names in self._obstacles:
+        if rows.is_cuda:
             self._report(names)
         parts, (ordered, order) = self._parts(names), experts.sort(stable=True)
         absent, *chunks = rows[order].split((ordered + 1).bincount(minlength=1).tolist())
@@ -197,7 +190,10 @@ class QuantExperts(nn.Module):
         return [torch.cat(column)[order.argsort()] for column in zip(zeros, *products, strict=True)]
 
     def _report(self, names: tuple[str, ...]) -> None:
-        layers, cause = [layer for own in self._parts(names) for layer in own], self._obstacles[names]
+        layers, cause = (
+            [layer for own in self._parts(names) for layer in own],
+            self._obstacles.get(names, "a bias is trained"),
+        )
         # Of offloaded experts, this way fetches only those that have tokens.
         expected = all(isinstance(one, nn.Linear) for one in self.layers().values()) or any(
             getattr(hook_of(layer), "offload", False) for layer in layers
@@ -206,7 +202,7 @@ class QuantExperts(nn.Module):
             self._reported.add(cause)
             warnings.warn(
                 f"qlinear: some experts run one at a time, which is many times slower, because {cause}. The grouped "
-                "kernels need each projection quantized in the same way in all of a block's experts",
+                "kernels need each projection frozen, and quantized in the same way in all of a block's experts",
                 stacklevel=1,
             )
 

@@ -58,5 +58,8 @@ def test_edges_of_experts(scheme, gate):
     block = Block.random(scheme, 3, 203 if gate else 200, 77, "cuda", gate, bias=FP32)
     x, index, factors = block.routing(11, 3)
     index[::3, 1], index[1::3, 2] = -1, 3
-    for names in block.every_kernel(lambda kernels: kernels[::9]):
+    for names in block.every_kernel(
+        lambda kernels: [*kernels[::16], *(one for one in kernels if one.tokens == 192)][:12]
+    ):
         block.check(x, index, factors, label=names)
+        block.check(x[:1], index[:1], factors[:1], label=names)  # which is not sorted
