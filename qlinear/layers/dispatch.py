@@ -16,6 +16,10 @@ def hook_of(module: nn.Module) -> Any:
     return None
 
 
+def is_offloaded(module: nn.Module) -> bool:
+    return bool(hook_of(module)) and any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
+
+
 def unhooked_forward(module: nn.Module) -> Any:
     return module._old_forward if hook_of(module) else module.forward
 

@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 from qlinear.kernels import expert_plans
 from qlinear.kernels import experts as expert_ops
 from qlinear.kernels.experts import Gate
-from qlinear.layers.dispatch import hook_of
+from qlinear.layers.dispatch import is_offloaded
 from qlinear.layers.expert_layers import Expert, layers_from_quantized
-from qlinear.layers.grouped import GroupedLinear, is_fused, obstacle
+from qlinear.layers.grouped import GroupedLinear, fetched, is_fused, most_direct_pairs, obstacle
 from qlinear.layers.linear import INPUT_DTYPES
 from qlinear.layers.views import watch
 from qlinear.number_types import FLOAT_TYPES
@@ -37,6 +37,14 @@ class Update(NamedTuple):
 
     names: tuple[str, ...]
     terms: Callable[[Tensor, Tensor], Sequence[Tensor]]
+
+
+class Weights(NamedTuple):
+    """What one call multiplies by."""
+
+    projections: list[GroupedLinear | None]  # None for one whose layers must run one by one
+    places: Tensor  # of the chosen experts within those
+    most_direct_pairs: int
 
 
 class QuantExperts(nn.Module):
@@ -107,17 +115,17 @@ class QuantExperts(nn.Module):
         self._check(x, index, weights)
         if x.dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = x.to(torch.get_autocast_dtype("cuda"))
-        first, down = (self._usable(names) for names in self.sides)
+        (first, down), places, direct_pairs = self._fetch(index) if self._is_offloaded else self._at_hand(index)
         trains = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
         if not (first and down and isinstance(recipe.gate, Gate)) or recipe.finish or updates or trains:
-            return self._in_stages(x, index, weights, updates)
+            return self._in_stages(x, index, weights, updates, (first, down), places)
         weights = weights.float() if is_fused(x) and weights.dtype not in FLOAT_TYPES else weights
         return first.run(
             expert_ops.whole_block,
             expert_ops.whole_block_by_reference,
-            *(x.contiguous(), index.contiguous(), weights.contiguous()),
+            *(x.contiguous(), places.contiguous(), weights.contiguous()),
             *(*first.arguments(x), *down.arguments(x), first.count),
-            *(*recipe.gate.arguments(), recipe.is_gated, recipe.weighs_inputs, self._most_direct_pairs),
+            *(*recipe.gate.arguments(), recipe.is_gated, recipe.weighs_inputs, direct_pairs),
         )
 
     def kernels_for(self, pairs: int) -> tuple[str, ...]:
@@ -147,10 +155,8 @@ class QuantExperts(nn.Module):
                 self._obstacles[names] = cause
             else:
                 joined[names] = grouped if grouped and grouped.holds(parts) else GroupedLinear(parts)
-        self._grouped, self._most_direct_pairs = joined, 0
-        if planned := [one for one in self._grouped.values() if one.is_planned]:
-            gpu, outlines = planned[0].target()[0], [one.outline for one in planned]
-            self._most_direct_pairs = expert_plans.most_direct_pairs(gpu, outlines, self.num_experts)
+        self._grouped, self._most_direct_pairs = joined, most_direct_pairs(joined.values())
+        self._is_offloaded = any(map(is_offloaded, self.layers().values()))
         self._is_stale = False
 
     def __repr__(self) -> str:
@@ -158,14 +164,39 @@ class QuantExperts(nn.Module):
         listed = repr(nn.ModuleList(map(self.get_submodule, self.expert_names)))
         return listed.replace("ModuleList(", f"{type(self).__name__}(\n  {self.recipe.gate}", 1)
 
-    def _in_stages(self, x: Tensor, index: Tensor, weights: Tensor, updates: Sequence[Update]) -> Tensor:
+    def _at_hand(self, index: Tensor) -> Weights:
+        return Weights([self._usable(names) for names in self.sides], index, self._most_direct_pairs)
+
+    @torch.compiler.disable
+    def _fetch(self, index: Tensor) -> Weights:
+        """Of offloaded experts, only those that have tokens."""
+        present = (index >= 0) & (index < self.num_experts)
+        chosen = index[present].unique() if present.any() else index.new_zeros(1)
+        sides = [[parts[expert] for expert in chosen.tolist()] for parts in map(self._parts, self.sides)]
+        projections = [fetched(parts, self.num_experts) for parts in sides]
+        places = torch.searchsorted(chosen, index.contiguous()).where(present, -1)
+        return Weights(projections, places, most_direct_pairs(projections))
+
+    def _in_stages(
+        self,
+        x: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        updates: Sequence[Update],
+        projections: Sequence[GroupedLinear | None],
+        places: Tensor,
+    ) -> Tensor:
         """With PyTorch between the projections: for gradients, adapters, and whatever a kernel has no place for."""
         present, recipe = (index >= 0) & (index < self.num_experts), self.recipe
         experts, factors = index.where(present, -1).flatten(), weights.where(present, 0)[..., None]
 
         def project(names: tuple[str, ...], rows: Tensor) -> Sequence[Tensor]:
-            grouped = self._usable(names)
-            products = grouped(rows, experts) if grouped else self._one_by_one(names, rows, experts)
+            grouped = projections[self.sides.index(names)]
+            products = (
+                grouped(rows, places.where(present, -1).flatten())
+                if grouped
+                else self._one_by_one(names, rows, experts)
+            )
             for update in updates:
                 if update.names == names:
                     products = [y + term for y, term in zip(products, update.terms(rows, experts), strict=True)]
@@ -190,15 +221,10 @@ class QuantExperts(nn.Module):
         return [torch.cat(column)[order.argsort()] for column in zip(zeros, *products, strict=True)]
 
     def _report(self, names: tuple[str, ...]) -> None:
-        layers, cause = (
-            [layer for own in self._parts(names) for layer in own],
-            self._obstacles.get(names, "a bias is trained"),
-        )
-        # Of offloaded experts, this way fetches only those that have tokens.
-        expected = all(isinstance(one, nn.Linear) for one in self.layers().values()) or any(
-            getattr(hook_of(layer), "offload", False) for layer in layers
-        )
-        if not expected and cause not in self._reported:
+        cause = self._obstacles.get(names, "a bias is trained")
+        cause = "their offloaded layers are not all alike" if self._is_offloaded else cause
+        calibrates = all(isinstance(one, nn.Linear) for one in self.layers().values())
+        if not calibrates and cause not in self._reported:
             self._reported.add(cause)
             warnings.warn(
                 f"qlinear: some experts run one at a time, which is many times slower, because {cause}. The grouped "

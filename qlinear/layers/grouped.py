@@ -5,7 +5,7 @@ As in merged.py, this owns the memory, and each expert's layers keep views of th
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from qlinear.kernels.experts import MOST_EXPERTS
 from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.layout import BUFFERS, Layout, PackedWeight
 from qlinear.kernels.tiling import STRIP
+from qlinear.layers.dispatch import is_offloaded, weights_present
 from qlinear.layers.gradients import FrozenExperts
 from qlinear.layers.linear import KERNEL_DTYPES, QuantLinear
 from qlinear.layers.merged import differ
@@ -36,7 +37,7 @@ def obstacle(parts: Parts) -> str | None:
         return "some of their layers are not plain QuantLinear"
     if any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers):
         return "their layers have forward hooks"
-    if differ([layer.codes.device for layer in layers]) or layers[0].codes.is_meta:
+    if differ([layer.codes.device for layer in layers]) or layers[0].codes.is_meta or any(map(is_offloaded, layers)):
         return "they are offloaded, or on several devices"
     return weight_obstacle([[layer.packed for layer in own] for own in parts]) or (
         "their biases differ in kind" if differ([getattr(layer.bias, "dtype", None) for layer in layers]) else None
@@ -75,8 +76,9 @@ def outline_of(parts: Sequence[Sequence[PackedWeight]]) -> Outline:
 
 
 class GroupedLinear:
-    def __init__(self, parts: Parts) -> None:
-        """They must have no `obstacle`."""
+    def __init__(self, parts: Parts, block_size: int | None = None) -> None:
+        """They must have no `obstacle`. Some of a block's experts get the kernels of all `block_size`, and its bits."""
+        self.block_size = block_size or len(parts)
         self.layers: list[QuantLinear] = [layer for own in parts for layer in own]
         self.count, self.out_features = len(parts), self.layers[0].out_features
         self.outline = outline_of([[layer.packed for layer in own] for own in parts])
@@ -136,8 +138,28 @@ class GroupedLinear:
         self._plan = expert_plans.encode([(1, kernel)])
 
     def _make_plan(self) -> None:
-        self._plan = expert_plans.encode(expert_plans.choose_kernels(*self.target(), self.count))
+        self._plan = expert_plans.encode(expert_plans.choose_kernels(*self.target(), self.block_size))
         ops.await_weights(self.packed.codes.device)
+
+
+def fetched(parts: Parts, block_size: int) -> GroupedLinear | None:
+    """Joins copies of these layers, which may be offloaded, on the device where they run."""
+
+    def present(layer: Any) -> Any:
+        if type(layer) is not QuantLinear or layer._forward_hooks or layer._forward_pre_hooks:
+            return layer
+        with weights_present(layer):
+            return QuantLinear(layer.packed, layer.scheme, layer.bias, layer._float_dtype)
+
+    copies = [[*map(present, own)] for own in parts]
+    return None if obstacle(copies) else GroupedLinear(copies, block_size)
+
+
+def most_direct_pairs(projections: Iterable[GroupedLinear | None]) -> int:
+    if not (planned := [one for one in projections if one and one.is_planned]):
+        return 0
+    gpu, outlines = planned[0].target()[0], [one.outline for one in planned]
+    return expert_plans.most_direct_pairs(gpu, outlines, planned[0].block_size)
 
 
 def is_fused(x: Tensor) -> bool:

@@ -19,7 +19,6 @@ from qlinear.models.experts import replace_experts
 from qlinear.models.stacks import is_stacked_experts
 from tiny_checkpoints import TOKENS, Folder, assert_same_layers, distance, float_model, logits, quantized_layers
 
-pytestmark = pytest.mark.filterwarnings("error:qlinear.*one at a time")
 VERSION_1 = Path(__file__).parents[1] / "data" / "packed-v1-experts"
 SPARSE, ROPE = {"mlp_layer_types": ["dense", "sparse"]}, {"rope_type": "default", "rope_theta": 1e4}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
@@ -246,6 +245,7 @@ def test_experts_that_an_encoder_and_a_decoder_share_stay_float():
     assert "tied" in qlinear.quantize_model(model).skipped["model.decoder.layers.0.experts"]
 
 
+@pytest.mark.filterwarnings("error:qlinear.*one at a time")
 @pytest.mark.parametrize("when", ["loading", "afterwards"])
 def test_offloaded_experts_give_the_same_model(tmp_path, device, when):
     float_model("gpt_oss").save_pretrained(tmp_path / "in")
@@ -257,7 +257,7 @@ def test_offloaded_experts_give_the_same_model(tmp_path, device, when):
     else:
         qlinear.quantize_model(model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in", **spread))
     expected = qlinear.from_pretrained(tmp_path / "in", "w4a16", device_map=device, **options)
-    assert usual_error(logits(model), logits(expected)) < 0.015
+    assert usual_error(logits(model), logits(expected)) <= (0.015 if device == "cuda" else 0)  # scales may tie
     assert [all(block.projections()) for block in blocks_of(model)] == [True, False]
     model.save_pretrained(tmp_path / "out")
     assert_same_layers(qlinear.from_pretrained(tmp_path / "out"), expected)

@@ -13,6 +13,7 @@ from torch.nn.functional import silu
 from helpers import make_case
 from qlinear import QuantExperts, QuantLinear
 from qlinear.kernels import expert_plans
+from qlinear.layers.dispatch import hook_like
 from qlinear.layers.experts import Recipe
 
 BF16 = torch.bfloat16
@@ -197,6 +198,29 @@ def test_other_tools_save_every_expert(tmp_path, device, name, tool):
     assert stored.keys() == state.keys() and all(torch.equal(stored[key].cpu(), state[key].cpu()) for key in state)
     assert path.stat().st_size < 3 * sum(tensor.nbytes for tensor in state.values())
     assert state["2.up_proj.codes"].data_ptr() == block.get_buffer("2.up_proj.codes").data_ptr()  # nothing is copied
+
+
+@pytest.mark.parametrize("name", ["float zeros", "static"])
+def test_offloaded_experts_give_the_same_bits_and_only_the_chosen_are_fetched(device, name, monkeypatch):
+    hooks = pytest.importorskip("accelerate.hooks")
+    whole = QuantExperts(make_layers(device, VARIANTS[name]))
+    block, fetches = copy.deepcopy(whole), set()
+    for key, layer in block.layers().items():
+        hook_like(layer, hooks.AlignDevicesHook(whole.projections()[0].packed.codes.device), offload=True)
+        fetch = layer._hf_hook.pre_forward
+        monkeypatch.setattr(
+            layer._hf_hook, "pre_forward", lambda one, key=key, fetch=fetch: (fetches.add(key[0]), fetch(one))
+        )
+    monkeypatch.setattr(QuantExperts, "_one_by_one", None)
+    for tokens in (1, 200):
+        x, index, weights = routing(tokens, device)
+        index = torch.tensor([1, 4, -1, COUNT], device=device)[index % 4]
+        index[0, :2] = torch.tensor([4, 1])
+        assert torch.equal(block(x, index, weights), whole(x, index, weights))
+    assert fetches == {"1", "4"} and all(layer.codes.is_meta for layer in block.layers().values())
+    assert not block(x, torch.full_like(index, -1), weights).any()
+    found, wanted = (torch.autograd.grad(one(x.requires_grad_(), index, weights).sum(), x)[0] for one in (block, whole))
+    assert torch.equal(found, wanted)
 
 
 def test_a_copy_is_its_own(device):
