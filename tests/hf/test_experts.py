@@ -36,6 +36,7 @@ CHANGES = {
     "Glm4vMoeForConditionalGeneration": {"text_config": sections(2, 3, 3, partial_rotary_factor=0.5)},
     "HYV4VLForConditionalGeneration": {"text_config": sections(2, 3, 3)},
     "Kolibri1_1ForCausalLM": {
+        "index_num_heads": 1,
         "index_layers": [1],
         "layer_types": ["sliding_attention", "indexed_attention"],
         "kv_source_layers": [0, 1],
@@ -48,7 +49,12 @@ CHANGES = {
     "Qwen4ExpForCausalLM": INDEXER | {"indexer_compress_ratio": 4, "ngram_vocab_size_base": 128},
     "Step3p7ForConditionalGeneration": {"text_config": SPARSE | {"sliding_window": 8}},
     "NemotronHForCausalLM": {"mamba_num_heads": 8, "mamba_head_dim": 32},
-    "Dots3NoteForCausalLM": {"per_layer_config": {}},
+    "Dots3NoteForCausalLM": {
+        "swa_q_lora_rank": 64,
+        "swa_kv_lora_rank": 64,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 4,
+    },
     "FlintForCausalLM": {"mlp_only_layers": [0]},
     "ZayaForCausalLM": {"num_experts_per_tok": 1},
 }
