@@ -26,6 +26,10 @@ ROWS = {  # name: (scheme, whether calibrated)
     "w4a8-fp8": ("w4a8-fp8", True),
     "w4a8-int8": ("w4a8-int8", True),
     "fp8-block": ("fp8-block", False),
+    "mxfp4-rounded": ("mxfp4", False),
+    "mxfp4": ("mxfp4", True),
+    "nvfp4-rounded": ("nvfp4", False),
+    "nvfp4": ("nvfp4", True),
 }
 BATCH_SIZES = {"gsm8k": 64, "lambada_openai": 64, "wikitext": 2}
 WINDOWS, LENGTH, GROUP_SIZE = 16, 512, 64

@@ -9,7 +9,7 @@ import torch
 from qlinear.activations import Activations, StaticRange, activations_of
 from qlinear.number_types import Number
 from qlinear.scheme import ALL, Scheme, count_of
-from qlinear.weight import QuantizedWeight, checked_weight
+from qlinear.weight import QuantizedWeight, checked_weight, within_float32
 
 SMALLEST_GROUP, BLOCK_COLUMNS = 32, 128  # what the kernels take
 
@@ -70,7 +70,9 @@ def scheme_for(
     kind: Number, activations: Activations | None, group_size: int, block_rows: int, symmetric: bool
 ) -> Scheme:
     """Named after the preset that it is, or is nearest to."""
-    if not kind.is_integer:
+    if kind.is_fp4:
+        name = kind.value
+    elif not kind.is_integer:
         granularity = "block" if group_size != ALL else "tensor" if block_rows == ALL else "channel"
         name = f"fp8-{granularity if activations else 'weight-only'}"
     elif activations:
@@ -84,6 +86,8 @@ def packable(layer: PlainLayer) -> tuple[QuantizedWeight, Scheme, StaticRange | 
     """The arguments of `pack`, checked. Scales and zeros are repeated until the kernels take their groups."""
     kind, weight, activations = layer
     k, width = weight.values.shape[1], weight.group_size
+    if kind.is_fp4:  # which has one size of group, and whose readers check each scale
+        return within_float32(weight), scheme_for(kind, None, width, block_rows=1, symmetric=True), None
     blockwise = layer.is_blockwise
     if not blockwise:
         weight = per_row(weight)

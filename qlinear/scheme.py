@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from qlinear.number_types import Number
+from qlinear.number_types import FP4_GROUPS, Number
 
 if sys.version_info >= (3, 11):
     import tomllib as tomllib
@@ -40,7 +40,10 @@ class Scheme:
             kind = bool if option.startswith("symmetric") else int
             if type(value := getattr(self, option)) is not kind:
                 raise TypeError(f"{option} must be {'a bool' if kind is bool else 'an int'}, not {value!r}")
-        if self.group_size != ALL and (self.group_size < 32 or self.group_size.bit_count() != 1):
+        if self.weights.is_fp4:
+            if (self.group_size, self.symmetric) != (size := FP4_GROUPS[self.weights], True):
+                raise ValueError(f"{self.name} always has a group_size of {size}, and is always symmetric")
+        elif self.group_size != ALL and (self.group_size < 32 or self.group_size.bit_count() != 1):
             raise ValueError(
                 f"group_size must be 32, 64, 128, a larger power of two, or -1 (per channel), not {self.group_size}"
             )
@@ -64,7 +67,8 @@ class Scheme:
     def stored_bytes(self, n: int, k: int) -> int:
         """Roughly, for an [n, k] weight."""
         groups = count_of(n, self.block_rows) * count_of(k, self.group_size)
-        return n * k * self.weights.bits // 8 + groups * (4 if self.is_blockwise else 3 - self.symmetric)
+        group_bytes = 1 if self.weights.is_fp4 else 4 if self.is_blockwise else 3 - self.symmetric
+        return n * k * self.weights.bits // 8 + groups * group_bytes
 
     def __str__(self) -> str:
         if self.block_rows == 1:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from qlinear.number_types import FP4_GROUPS
 from qlinear.plain import BLOCK_COLUMNS, SMALLEST_GROUP, regrouped
 from qlinear.scheme import ALL, Scheme
 from qlinear.weight import QuantizedWeight
@@ -12,6 +13,8 @@ from qlinear.weight import QuantizedWeight
 
 def cut_rows(weight: QuantizedWeight, scheme: Scheme, rows: slice) -> tuple[QuantizedWeight, Scheme]:
     """Any rows will do: where they start inside a block, its scales are repeated for lower blocks."""
+    if scheme.block_rows == weight.block_rows == 1:
+        return weight.rows(rows), scheme
     values = weight.values[rows]
     if scheme.block_rows == ALL and len(weight.scales) == 1:
         return replace(weight, values=values, block_rows=len(values)), scheme
@@ -40,7 +43,7 @@ def column_obstacle(weight: QuantizedWeight, scheme: Scheme, static: bool, width
         return "each activation scale depends on a whole row (not so in fp8-block, or with static or 16-bit ones)"
     if weight.g_idx is not None:
         return "their groups are scattered over the columns (not so without act-order, in groups of 32, 64 or 128)"
-    unit = BLOCK_COLUMNS if scheme.is_blockwise else SMALLEST_GROUP
+    unit = BLOCK_COLUMNS if scheme.is_blockwise else FP4_GROUPS.get(scheme.weights, SMALLEST_GROUP)
     if width % unit and (dynamic or weight.scales.shape[1] > 1):
         return f"shards of {width} columns would cut their groups (not so where tp_size leaves a multiple of {unit})"
     return None

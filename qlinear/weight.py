@@ -1,34 +1,55 @@
 """The plain form of a quantized weight, which quantizers produce and the packer consumes."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from qlinear.number_types import FLOAT_TYPES, Number
+from qlinear import fp4
+from qlinear.number_types import FLOAT_TYPES, Number, decode
 from qlinear.scheme import ALL, Scheme
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """W[n, k] = (values[n, k] - zeros[b, g]) * scales[b, g].
+    """W[n, k] = (values[n, k] - zeros[b, g]) * scales[b, g] * global_scale.
 
     b is n // block_rows, and g is g_idx[k] or else k // group_size.
     """
 
     values: Tensor  # [N, K], in the dtype of their Number
-    scales: Tensor  # one of FLOAT_TYPES, [blocks, groups]
+    scales: Tensor  # one of FLOAT_TYPES, or of FP4_SCALES; [blocks, groups]
     zeros: Tensor | None  # int8 or one of FLOAT_TYPES, shaped like scales
     g_idx: Tensor | None  # int64 [K]
     group_size: int
     block_rows: int = 1
+    # These are float32, with a sign as fp4.py describes it.
+    global_scale: Tensor | None = None  # NVFP4's: [1, 1] or [N, 1]
+    fp4_input_scale: Tensor | None = None  # [1, 1], if a file asks for FP4 activations; 1 in MXFP4. It is only kept
+
+    @property
+    def full_scales(self) -> Tensor:
+        """float32, with the global scale applied."""
+        scales = self.scales.float()
+        return scales if self.global_scale is None else fp4.with_global_scale(scales, self.global_scale)
+
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """What a float layer with this weight most likely had."""
+        return self.scales.dtype if self.scales.dtype in FLOAT_TYPES else torch.bfloat16
+
+    def rows(self, rows: slice) -> "QuantizedWeight":
+        """Of a weight with scales for each row."""
+        zeros, shared = None if self.zeros is None else self.zeros[rows], self.global_scale
+        shared = shared if shared is None or len(shared) == 1 else shared[rows]
+        return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=zeros, global_scale=shared)
 
     def dequantize(self) -> Tensor:
-        weight = self.values.float()
+        weight = decode(self.values)
         if self.zeros is not None:
             weight -= self.spread(self.zeros)
-        return weight.mul_(self.spread(self.scales))
+        return weight.mul_(self.spread(self.full_scales))
 
     def spread(self, per_block: Tensor) -> Tensor:
         """Scales or zeros, as float32 that broadcasts to [N, K]."""
@@ -41,16 +62,25 @@ class QuantizedWeight:
 
 
 def checked_weight(
-    values: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None, scheme: Scheme
+    values: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    g_idx: Tensor | None,
+    scheme: Scheme,
+    global_scale: Tensor | float | None = None,
 ) -> QuantizedWeight:
     """A caller's tensors as a QuantizedWeight on the device of `values`, or an error that says what is wrong."""
     values = _checked_values(real_tensor(values, "values"), scheme)
     n, k = values.shape
     scales = real_tensor(scales, "scales").to(values.device)
-    if not scales.is_floating_point():
+    if scheme.weights is Number.NVFP4:
+        global_scale = fp4.checked_global_scale(1.0 if global_scale is None else global_scale, n).to(values.device)
+    elif global_scale is not None:
+        raise ValueError(f"{scheme.name} takes no global_scale; only nvfp4 has one")
+    if not scales.is_floating_point() and not scheme.weights.is_fp4:
         raise TypeError(f"scales must be a float tensor, not {scales.dtype}")
-    scales = stored_floats(scales, "scales")
-    if scheme.is_blockwise and (zeros is not None or g_idx is not None):
+    scales = fp4.checked_scales(scales, scheme.weights) if scheme.weights.is_fp4 else stored_floats(scales, "scales")
+    if (scheme.is_blockwise or scheme.weights.is_fp4) and (zeros is not None or g_idx is not None):
         raise ValueError(f"{scheme.name} takes neither zeros nor g_idx; w8a16 and the w4 schemes do")
     if zeros is not None:
         zeros = _checked_zeros(real_tensor(zeros, "zeros").to(values.device), scales, scheme)
@@ -75,7 +105,15 @@ def checked_weight(
         g_idx = _checked_g_idx(real_tensor(g_idx, "g_idx").to(values.device), k, groups)
         if groups == -(-k // group_size) and torch.equal(g_idx, torch.arange(k, device=g_idx.device) // group_size):
             g_idx = None
-    return QuantizedWeight(values, scales, zeros, g_idx, group_size, block_rows)
+    weight = QuantizedWeight(values, scales, zeros, g_idx, group_size, block_rows, global_scale)
+    return within_float32(weight) if scheme.weights.is_fp4 else weight
+
+
+def within_float32(weight: QuantizedWeight) -> QuantizedWeight:
+    """For FP4, whose largest scales hold only the smaller codes."""
+    if not (weight.full_scales.max() * Number.MXFP4.high).isfinite() and not weight.dequantize().isfinite().all():
+        raise ValueError("the codes times their scales pass the range of float32")
+    return weight
 
 
 def require_type(tensor: Tensor, kind: Number, name: str) -> None:
@@ -121,7 +159,14 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
     )
     if values.is_floating_point() and values.element_size() > 1:
         raise TypeError(f"values must be {kind} codes, not {values.dtype}; QuantLinear.from_float takes floats")
-    if not kind.is_integer:
+    if kind.is_fp4:
+        remedy = (
+            f"{scheme.name} takes one E2M1 code in 0..15 per uint8 element, as [N, K]. Unpack packed codes first: the "
+            "even column is in the low four bits"
+        )
+        if values.dtype != torch.uint8:
+            raise TypeError(f"values are {values.dtype}. {remedy}")
+    elif not kind.is_integer:
         require_type(values, kind, f"values for {scheme.name}")
     elif values.is_floating_point():
         raise TypeError(f"{scheme.name} takes int8 values, not {values.dtype}; choose one of the fp8 schemes")
@@ -129,9 +174,9 @@ def _checked_values(values: Tensor, scheme: Scheme) -> Tensor:
         raise TypeError(f"values are {values.dtype}, as packed or unsigned codes would be. {remedy}")
     if values.ndim != 2 or values.numel() == 0:
         raise ValueError(f"values must be a non-empty [N, K] matrix, not {list(values.shape)}")
-    if not kind.is_integer:
+    if kind is Number.E4M3:
         require_no_nan(values)
-    elif not kind.holds(values):
+    elif int(values.max()) > 15 if kind.is_fp4 else not kind.holds(values):
         raise ValueError(f"values span {values.min()}..{values.max()}, as packed or unsigned codes would. {remedy}")
     return values
 

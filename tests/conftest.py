@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from helpers import SCHEMES
+from helpers import FP4_SCHEMES, SCHEMES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -32,6 +32,12 @@ def dtype(request):
 
 @pytest.fixture(params=SCHEMES)
 def scheme(request):
+    return request.param
+
+
+@pytest.fixture(params=[name for name in SCHEMES if name not in FP4_SCHEMES])
+def float_scaled(request):
+    """The schemes whose scales may be any floats."""
     return request.param
 
 

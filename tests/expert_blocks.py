@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from helpers import E4M3, SCHEMES, fake_quantize, runs_weight_only
+from helpers import E4M3, FP4_SCHEMES, SCHEMES, fake_quantize, fp4_weight, random_fp4, runs_weight_only
 from qlinear import QuantExperts
 from qlinear.kernels import expert_plans
 
@@ -20,6 +20,9 @@ ACTIVATIONS = {
 
 def random_expert(scheme, n, k, device, zeros=False, group_size=None):
     """What from_quantized takes, and the float64 weight. Scales vary widely, so that another's would show."""
+    if scheme in FP4_SCHEMES:
+        given = random_fp4(scheme, n, k, device, size=k**-0.5 / 4)
+        return given, fp4_weight(*given)
     kind, rows, columns, _, _ = SCHEMES[scheme]
     rows, columns = n if rows == -1 else rows, group_size or (k if columns == -1 else columns)
     limit, shape = 8 if kind == "int4" else 128, (-(-n // rows), -(-k // columns))

@@ -1,5 +1,6 @@
 """Random layers, and a float64 oracle that shares no code with the package."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,7 +20,11 @@ SCHEMES = {
     "fp8-channel": ("e4m3", 1, -1, "e4m3", "token"),
     "fp8-tensor": ("e4m3", -1, -1, "e4m3", "tensor"),
     "w8a8-int8": ("int8", 1, -1, "int8", "token"),
+    "mxfp4": ("e2m1", 1, 32, None, None),
+    "nvfp4": ("e2m1", 1, 16, None, None),
 }
+FP4_SCHEMES = ["mxfp4", "nvfp4"]
+E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 A8_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme[3]]
 
 
@@ -80,11 +85,40 @@ class Case:
         check_product(y, self.seen(x), self.weight, self.bias, label)
 
 
+def fp4_weight(values, scales, global_scale=None):
+    """In float64. `scales` are e4m3, or e8m0 as bytes."""
+    is_mx = scales.dtype == torch.uint8
+    steps = 2.0 ** (scales.double() - 127) if is_mx else scales.double() * (global_scale or 1.0)
+    table = torch.tensor(E2M1, dtype=torch.float64, device=values.device)
+    return table[values.long()] * steps.repeat_interleave(32 if is_mx else 16, 1)[:, : values.shape[1]]
+
+
+def random_fp4(scheme, n, k, device, size=2**-7):
+    """Codes, scales that differ widely by row and by group, and nvfp4's global scale. Weights are near 4 * size."""
+    values = torch.randint(16, (n, k), dtype=torch.uint8, device=device)
+    exponents = torch.rand(n, -(-k // SCHEMES[scheme][2]), device=device) * 3 + torch.rand(n, 1, device=device) * 2 - 2
+    if scheme == "mxfp4":
+        return values, (exponents + math.log2(size) + 127).round().to(torch.uint8)
+    global_scale = 2.0 ** round(math.log2(size)) * int(torch.randint(33, 128, ())) / 2**12  # so few bits round nothing
+    return values, (2**exponents * size / global_scale).clamp(max=448).to(E4M3), global_scale
+
+
+def fp4_case(scheme, values, scales, global_scale=None, bias=None):
+    layer = QuantLinear.from_quantized(values, scales, None, bias, scheme, global_scale=global_scale)
+    weight = fp4_weight(values, scales, global_scale)
+    return Case(layer, weight, weight.new_zeros(len(weight)) if bias is None else bias.double(), torch.Tensor.double)
+
+
 def make_case(
     n, k, device, group_size=None, scale_dtype=torch.bfloat16, zeros=None, act_order=False, bias=None, scales=None,
     scheme="w4a16", **activation_options,
 ):  # fmt: skip
-    """`zeros` and `bias` are dtypes, or None for none. `scales(shape)` replaces the random, signed scales."""
+    """`zeros` and `bias` are dtypes, or None for none. `scales(shape)` replaces the random, signed scales.
+
+    FP4 has none of these choices but the bias.
+    """
+    if scheme in FP4_SCHEMES:
+        return fp4_case(scheme, *random_fp4(scheme, n, k, device), bias=bias and torch.randn(n, device=device).to(bias))
     weights, rows, columns, activations, scope = SCHEMES[scheme]
     columns = columns if group_size is None else group_size
     rows, columns = n if rows == -1 else rows, k if columns == -1 else columns

@@ -93,6 +93,11 @@ def assert_same_layers(found, expected):
         assert torch.equal(layer.dequantize().cpu(), expected[name].dequantize().cpu()), name
 
 
+def bits_in(folder):
+    tensors = load_file(folder / "model.safetensors")
+    return {name: (one.dtype, one.flatten().view(torch.uint8).numpy().tobytes()) for name, one in tensors.items()}
+
+
 def words(fields, bits, order=None):
     """Unsigned [rows, count] to int32 words along the last dimension."""
     per_word = 32 // bits

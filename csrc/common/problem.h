@@ -21,10 +21,11 @@ constexpr int kMaxGroupBytes = 2 * kStripChannels * sizeof(float);
 
 // These are mirrored in qlinear/number_types.py and qlinear/kernels/layout.py, and their numbers are stored.
 // As the type of zero points, kInt4 means int8 values within -8..8.
-enum class DType : int { kNone, kInt8, kFloat16, kBFloat16, kFloat32, kE4m3, kInt4 };
+enum class DType : int { kNone, kInt8, kFloat16, kBFloat16, kFloat32, kE4m3, kInt4, kE8m0, kMxfp4, kNvfp4 };
 enum class Scope : int { kToken, kGroup, kTensor, kStatic };  // what shares an activation scale
 
 __host__ __device__ constexpr bool is_float(DType type) { return type >= DType::kFloat16 && type <= DType::kFloat32; }
+__host__ __device__ constexpr bool is_fp4(DType type) { return type == DType::kMxfp4 || type == DType::kNvfp4; }
 __host__ __device__ constexpr int size_of(DType type) {
   return type == DType::kNone ? 0 : type == DType::kFloat32 ? 4 : is_float(type) ? 2 : 1;
 }
@@ -42,11 +43,12 @@ __host__ __device__ constexpr Int round_up(Int value, Int multiple) {
 // Divides by a multiplication. A kernel's set-up is a chain of latencies, to which a true division adds 0.1 us.
 using Divisor = cutlass::FastDivmod;
 
-// Integer weights in blocks of one strip by one step, each in the order of tensor-core fragments.
+// Integer or FP4 weights in blocks of one strip by one step, each in the order of tensor-core fragments.
+// FP4's one-byte scales come in twos, so here two of its groups count as one with 16-bit scales.
 struct TiledWeight {
-  const uint8_t* codes;     // [steps][strips][block_bytes]
-  const uint8_t* groups;    // [spans][strips][groups_per_step][16 scales, then 16 zeros]
-  const int8_t* exponents;  // [strips * 16]: every weight of a channel is below 2^exponent
+  const uint8_t* codes;   // [steps][strips][block_bytes]
+  const uint8_t* groups;  // [spans][strips][groups_per_step][16 scales, then 16 zeros]
+  const void* channels;   // [strips * 16]: an int8 exponent above every weight of the channel, or FP4's float factor
   DType scale_type;
   DType zero_type;
   int block_bytes;

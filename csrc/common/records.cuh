@@ -41,6 +41,10 @@ class RecordReader {
     return *reinterpret_cast<const Pair<T>*>(record + scales_at_);
   }
 
+  __device__ uint32_t fp4_scales(const uint8_t* record) const {
+    return *reinterpret_cast<const uint32_t*>(record + scales_at_);
+  }
+
   // An int8 in the low byte of each half. Both are 0 if the record has none.
   __device__ uint32_t zeros(const uint8_t* record) const {
     return permute_bytes(*reinterpret_cast<const uint16_t*>(record + zeros_at_), 0, zero_bytes_);

@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(kMaxDirectWarps * 32, C::kResidents)
   const int channel = min(strip * kStripChannels + lane, problem.n - 1);
   const float weight = job.weights.data != nullptr ? read(job.weights, pair) : 1.0f;
   const float bias = job.bias.data != nullptr && warp == 0 ? read(job.bias, int64_t(expert) * problem.n + channel) : 0;
+  const OutputFactor<C> factor(problem, expert * problem.strips, channel);
   float4 sums[C::kStrips][1] = {};
   multiply_steps<C>(sums, problem, teams.ring, ring, input, ledgers, {row, /*rows=*/1, warp, warps, lane});
 
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kMaxDirectWarps * 32, C::kResidents)
   for (int i = 0; i < C::kStrips; ++i) {
     const int owner = lane % kStripChannels / 2 * 4;
     const float even = __shfl_sync(~0u, sums[i][0].x, owner), odd = __shfl_sync(~0u, sums[i][0].z, owner);
-    if (lane / kStripChannels == i) product = (lane % 2 ? odd : even) * (1 / Centering<T, typename C::Codes>::kUnit);
+    if (lane / kStripChannels == i) product = (lane % 2 ? odd : even) * factor.value();
   }
   of_warps[cta_warp * 32 + lane] = chosen < 0     ? 0.0f
                                    : job.is_first ? fmaf(product, weight, bias)
@@ -120,6 +121,8 @@ bool launch_job(const DirectJob& job, bool rehearses, int device, cudaStream_t s
 
 template <typename T, int kChannels>
 auto launcher_of_width(const Problem& problem) {
+  if (problem.tiled.scale_type == DType::kE8m0) return launch_job<T, Mxfp4, Quantizer::kSeparate, kChannels>;
+  if (problem.tiled.scale_type == DType::kE4m3) return launch_job<T, Nvfp4, Quantizer::kSeparate, kChannels>;
   if (problem.tiled.block_bytes == Int8::kBlockBytes) return launch_job<T, Int8, Quantizer::kSeparate, kChannels>;
   if (problem.rule.type == DType::kNone) return launch_job<T, Int4, Quantizer::kSeparate, kChannels>;
   return launch_job<T, Int4, Quantizer::kFused, kChannels>;

@@ -30,9 +30,14 @@ struct Layout {
     n = next(), k = next(), weight_type = DType(next()), tiled = next();
     block_rows = next(), group_size = next(), scale_type = DType(next()), zero_type = DType(next());
     rule = {DType(next()), Scope(next()), next() != 0};
-    require(*cursor == '\0' && block_rows > 0 && block_rows <= INT_MAX && group_size >= kMinGroupColumns &&
-                group_size <= INT_MAX && (group_size & (group_size - 1)) == 0 && is_float(scale_type),
-            "malformed layout");
+    require(*cursor == '\0' && block_rows > 0 && block_rows <= INT_MAX && has_valid_groups(), "malformed layout");
+  }
+
+  bool has_valid_groups() const {
+    if (weight_type == DType::kMxfp4) return group_size == 32 && scale_type == DType::kE8m0;
+    if (weight_type == DType::kNvfp4) return group_size == 16 && scale_type == DType::kE4m3;
+    return group_size >= kMinGroupColumns && group_size <= INT_MAX && (group_size & (group_size - 1)) == 0 &&
+           is_float(scale_type);
   }
 
   // Only Hopper has a kernel for e4m3 activations. Elsewhere they stay 16-bit, and the layer has said so.
@@ -59,23 +64,25 @@ inline TiledWeight sized_weight(const Layout& layout) {
   TiledWeight weight{};
   weight.scale_type = layout.scale_type;
   weight.zero_type = layout.zero_type;
-  weight.block_bytes = kStripChannels * kStepColumns / (layout.weight_type == DType::kInt4 ? 2 : 1);
-  weight.groups_per_step = ceil_div<int>(kStepColumns, layout.group_size);
+  weight.block_bytes = kStripChannels * kStepColumns / (layout.weight_type == DType::kInt8 ? 1 : 2);
+  const int groups_per_record = is_fp4(layout.weight_type) ? 2 : 1;
+  weight.groups_per_step = ceil_div<int>(kStepColumns, groups_per_record * layout.group_size);
   weight.span_shift = __builtin_ctz(ceil_div<int>(layout.group_size, kStepColumns));
-  weight.zeros_offset = kStripChannels * size_of(layout.scale_type);
+  weight.zeros_offset = kStripChannels * groups_per_record * size_of(layout.scale_type);
   weight.group_bytes = weight.zeros_offset + kStripChannels * size_of(layout.zero_type);
   return weight;
 }
 
 inline TiledWeight tiled_weight(const Problem& problem, const Layout& layout, const Tensor& codes, const Tensor& groups,
-                                const MaybeTensor& exponents, int device) {
+                                const MaybeTensor& channels, int device) {
   TiledWeight weight = sized_weight(layout);
   const int64_t strips = problem.strips, spans = ceil_div(problem.steps, 1 << weight.span_shift);
   std::tie(weight.codes, weight.step_bytes) =
       checked_rows(codes, "codes", problem.steps, strips * weight.block_bytes, device);
   std::tie(weight.groups, weight.span_bytes) =
       checked_rows(groups, "groups", spans, strips * weight.block_group_bytes(), device);
-  weight.exponents = checked_data<int8_t>(exponents, "channels", problem.strips * kStripChannels, device);
+  const int channel_bytes = is_fp4(layout.weight_type) ? sizeof(float) : sizeof(int8_t);
+  weight.channels = checked_data<void>(channels, "channels", strips * kStripChannels * channel_bytes, device);
   return weight;
 }
 

@@ -3,8 +3,8 @@
 //
 // A CTA owns a few strips of channels and all of K. Its warps take the steps of K in turn, each through a
 // private ring in shared memory, so nothing synchronizes them until they add up their sums at the end.
-// Scales go on the fp32 sums of each group, so no weight is ever rounded. 8-bit activations are multiplied
-// as 16-bit floats, which hold their codes exactly.
+// Scales go on the fp32 sums of each group, or on FP4 codes, so no weight is ever rounded. 8-bit activations are
+// multiplied as 16-bit floats, which hold their codes exactly.
 #pragma once
 
 #include "common/launch.cuh"
@@ -29,8 +29,8 @@ struct Config {
   static constexpr int kMaxWarps = kMaxWarps_;
   static constexpr int kCodeBytes = kStrips * Codes::kBlockBytes;
   // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
-  static constexpr int kResidents =
-      kHopperCode && std::is_same_v<Codes, Int4> && !kFused && kStrips <= 2 && kOctets == 1 && kGroups == 1 ? 2 : 1;
+  static constexpr bool kIsLean = kIsFp4<Codes> || (std::is_same_v<Codes, Int4> && !kFused && kGroups == 1);
+  static constexpr int kResidents = kHopperCode && kIsLean && kStrips <= 2 && kOctets == 1 ? 2 : 1;
   static_assert(kGroups > 0 && kSlices % kGroups == 0, "a group must be whole slices, or its last columns are dropped");
   static_assert(Codes::kTiled || kGroups == 1, "a plain weight's stage holds one scale for each channel");
   static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
@@ -53,7 +53,8 @@ __device__ inline void multiply_steps(float4 (&sums)[C::kStrips][C::kOctets], co
     const Activations<C> x(input.rows_at(step), x_offsets);
     __syncwarp();
     if (!C::kFused && step + place.warps < problem.steps) input.fetch();
-    multiply_step<C>(sums, ring.at(cursor.stage), x, input.scales_at(step), problem.tiled, reader, place.lane);
+    if constexpr (kIsFp4<typename C::Codes>) multiply_fp4_step<C>(sums, ring.at(cursor.stage), x, reader, place.lane);
+    else multiply_step<C>(sums, ring.at(cursor.stage), x, input.scales_at(step), problem.tiled, reader, place.lane);
     __syncwarp();
     ring.fetch_weights(cursor.stage);
   }
@@ -84,6 +85,8 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
   input.fetch();
   ring.fetch_weights(1, shape.stages - 1);
   const OutputWriter<T> output(problem, tile.strip + warp % C::kStrips, tile.token, lane);
+  const int channel = (tile.strip + warp % C::kStrips) * kStripChannels + lane / 4 * 2;
+  const OutputFactor<C> factors[] = {{problem, tile.expert_strip, channel}, {problem, tile.expert_strip, channel + 1}};
   float4 sums[C::kStrips][C::kOctets] = {};
   multiply_steps<C>(sums, problem, shape, ring, input, ledgers, place);
 
@@ -106,9 +109,8 @@ __global__ void __launch_bounds__(C::kMaxWarps * 32, C::kResidents)
 #pragma unroll
       for (int i = 0; i < 4; ++i) accumulate(total, slot(first + i, warp % C::kStrips, octet));
     }
-    constexpr float kFactor = 1 / Centering<T, typename C::Codes>::kUnit;
     Pair<T> pairs[2];
-    output.template round<1>(pairs, octet * 8, {total}, {kFactor, kFactor});
+    output.template round<1>(pairs, octet * 8, {total}, {factors[0].value(), factors[1].value()});
     output.store(octet * 8, tiles.end_of(blockIdx.x), pairs);
   }
 }
@@ -149,11 +151,15 @@ void launch_config(const Problem& problem, const Launch& launch) {
 template <typename Codes, typename Launcher>
 auto with_groups(const Problem& problem, Launcher launch) {
   static_assert(kMaxGroupsPerStep == 4, "every count of groups in a step needs its case here");
-  if constexpr (Codes::kTiled) {
-    if (problem.tiled.groups_per_step == 2) return launch(std::integral_constant<int, 2>{});
-    if (problem.tiled.groups_per_step == 4) return launch(std::integral_constant<int, 4>{});
+  if constexpr (kIsFp4<Codes>) {
+    return launch(std::integral_constant<int, Codes::kRecords>{});
+  } else {
+    if constexpr (Codes::kTiled) {
+      if (problem.tiled.groups_per_step == 2) return launch(std::integral_constant<int, 2>{});
+      if (problem.tiled.groups_per_step == 4) return launch(std::integral_constant<int, 4>{});
+    }
+    return launch(std::integral_constant<int, 1>{});
   }
-  return launch(std::integral_constant<int, 1>{});
 }
 
 template <typename T, typename Codes, Quantizer kQuantizer, int kChannels, int kTokens, int kMaxWarps>

@@ -5,6 +5,7 @@
 #include <cute/arch/mma_sm80.hpp>
 
 #include "common/epilogue.cuh"
+#include "common/fp4.cuh"
 #include "common/records.cuh"
 #include "sm80/stream_ring.cuh"
 
@@ -130,5 +131,55 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
     }
   }
 }
+
+// The same for FP4, whose scales go on the weights.
+template <typename C>
+__device__ inline void multiply_fp4_step(float4 (&sums)[C::kStrips][C::kOctets], const uint8_t* stage,
+                                         const Activations<C>& x, const RecordReader& reader, int lane) {
+  using Codes = typename C::Codes;
+  constexpr int kRecordSlices = kSlices / C::kGroups, kRecordBytes = 2 * kStripChannels;
+  Codes codes[C::kStrips];
+#pragma unroll
+  for (int strip = 0; strip < C::kStrips; ++strip) codes[strip].load(stage + strip * Codes::kBlockBytes, lane);
+
+  Fp4Scaling<typename C::Element, Codes> scaling[C::kStrips];
+#pragma unroll
+  for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+    for (int strip = 0; strip < C::kStrips; ++strip) {
+      const int record = strip * C::kGroups + slice / kRecordSlices;
+      if (slice % kRecordSlices == 0)
+        scaling[strip] = {reader.fp4_scales(stage + C::kCodeBytes + record * kRecordBytes)};
+      Fragment a;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = scaling[strip](codes[strip], slice, i);
+      x.multiply(sums[strip], a, slice);
+    }
+  }
+}
+
+// What turns a channel's sums into outputs. Like a Bias, it is constructed early.
+template <typename C>
+class OutputFactor {
+  using T = typename C::Element;
+  using Codes = typename C::Codes;
+
+ public:
+  // `channel` counts within the expert that starts at `expert_strip`.
+  __device__ OutputFactor(const Problem& problem, int expert_strip, int channel) {
+    if constexpr (kIsFp4<Codes>) {
+      const int index = expert_strip * kStripChannels + min(channel, problem.n - 1);
+      stored_ = static_cast<const float*>(problem.tiled.channels)[index];
+    }
+  }
+
+  __device__ float value() const {
+    if constexpr (kIsFp4<Codes>) return Fp4Scaling<T, Codes>::output_factor(stored_);
+    else return 1 / Centering<T, Codes>::kUnit;
+  }
+
+ private:
+  float stored_;
+};
 
 }  // namespace qlinear::stream

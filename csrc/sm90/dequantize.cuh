@@ -5,6 +5,7 @@
 // It works on weights times a power of two that keeps them in range; output_factors() undoes that.
 #pragma once
 
+#include "common/fp4.cuh"
 #include "common/records.cuh"
 
 namespace qlinear::hopper {
@@ -116,6 +117,21 @@ struct FloatZero : RangedScale<T, Codes> {
     const float2 centered = widen(Centering<T, Codes>()(codes, slice, i));
     const float scale = i % 2 ? scales.y : scales.x, zero = i % 2 ? zeros.y : zeros.x;
     return as_bits(round_pair<T>((centered.x - zero) * scale, (centered.y - zero) * scale));
+  }
+};
+
+// FP4, whose products need no rounding: 15 instructions a slice in bf16, and a few for each group.
+template <typename T, typename Codes_>
+struct ExactScale : Fp4Scaling<T, Codes_> {
+  using Element = T;
+  using Codes = Codes_;
+
+  __device__ explicit ExactScale(float2) {}
+  __device__ static float2 output_factors(float2 stored) {
+    return {ExactScale::output_factor(stored.x), ExactScale::output_factor(stored.y)};
+  }
+  __device__ void start_group(const uint8_t* record, const RecordReader& reader) {
+    this->record = reader.fp4_scales(record);
   }
 };
 

@@ -1,4 +1,4 @@
-// Tiled int4 or int8 weights on the 16-bit tensor cores. Weights are scaled as they are converted, so one set
+// Tiled weights on the 16-bit tensor cores. Weights are scaled as they are converted, so one set
 // of sums serves all of K. 8-bit activations come as 16-bit floats, which hold their codes exactly.
 #pragma once
 
@@ -10,14 +10,14 @@
 
 namespace qlinear::hopper {
 
-enum class GroupsPerStep { kOne, kAny };
+constexpr int kAnyGroups = 0;  // per step, where the count is known only at run time
 
 // Experts fill their tiles unevenly, so one size has a main loop for every multiple of a granule of tokens. The other
 // sizes have no registers to spare for that.
 template <int kTokens>
 constexpr int kGranuleOf = kTokens == 192 ? 32 : 0;
 
-template <typename Dequantizer, GroupsPerStep kGroups, int kTokens, int kMaxWarps_>
+template <typename Dequantizer, int kGroups, int kTokens, int kMaxWarps_>
 struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<kTokens>> {
   using T = typename Dequantizer::Element;
   using Codes = typename Dequantizer::Codes;
@@ -37,7 +37,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
     const RecordReader reader(weight, lane,
                               Base::groups_offset(cta.schedule.warps) + warp * weight.block_group_bytes());
     const int codes_at = kept(Base::kCodesOffset + warp * Codes::kBlockBytes + lane * 16);
-    const int groups = kGroups == GroupsPerStep::kAny ? weight.groups_per_step : 1;
+    const int groups = kGroups == kAnyGroups ? weight.groups_per_step : kGroups;
     int previous = -1;  // a stage is free once a batch of the next one has been issued and waited on
 
     Fragment a[2][kBatch];
@@ -83,44 +83,52 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
 
   // On the narrowest loop that covers `tokens`; one of a single granule would be no faster than the next.
   // Returns false where the sums went to another CTA.
-  template <int kWidth = kTokens>
-  __device__ static bool run_tile(const Context& cta, const Tile& tile, int index, int tokens, char2 exponents,
+  template <int kWidth = kTokens, typename Channels>
+  __device__ static bool run_tile(const Context& cta, const Tile& tile, int index, int tokens, Channels channels,
                                   RingCursor& cursor, int warp, int lane) {
     if constexpr (kGranule != 0 && kWidth > 2 * kGranule) {
       if (tokens <= kWidth - kGranule)
-        return run_tile<kWidth - kGranule>(cta, tile, index, tokens, exponents, cursor, warp, lane);
+        return run_tile<kWidth - kGranule>(cta, tile, index, tokens, channels, cursor, warp, lane);
     }
     const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
     float4 sums[kWidth / 8] = {};
-    multiply_tile(sums, Dequantizer(exponents), cta, cursor, warp, lane);
+    multiply_tile(sums, Dequantizer(channels), cta, cursor, warp, lane);
     if (kWidth == kTokens && !cta.reduce(sums, warp, lane)) return false;
-    Base::template write<kHasOutbox>(cta, output, sums, Dequantizer::output_factors(exponents), index, warp, lane);
+    Base::template write<kHasOutbox>(cta, output, sums, Dequantizer::output_factors(channels), index, warp, lane);
     return true;
   }
 
   __device__ static void consume(const Context& cta, int warp, int lane) {
     const TileOrder& tiles = cta.schedule.tiles;
-    const auto load_exponents = [&](int index) {
+    const auto load_channels = [&](int index) {
       const Tile tile = tiles[min(index, tiles.count() - 1)];
       const int strip = tile.expert_strip + min(tile.strip + warp, cta.problem.strips - 1);
-      return reinterpret_cast<const uint16_t*>(cta.problem.tiled.exponents)[strip * kStripChannels / 2 + lane / 4];
+      using Two = std::conditional_t<kIsFp4<Codes>, float2, uint16_t>;
+      return static_cast<const Two*>(cta.problem.tiled.channels)[strip * kStripChannels / 2 + lane / 4];
     };
-    uint32_t next_exponents = load_exponents(cta.first_tile);  // two, in one register
+    // Exponents are needed as a tile begins, so they are loaded one ahead. FP4's factors can wait for its end.
+    uint32_t next_exponents;  // two, in one register
+    if constexpr (!kIsFp4<Codes>) next_exponents = load_channels(cta.first_tile);
     await_previous_kernel();
 
     RingCursor cursor;
     for (int index = cta.first_tile; index < tiles.count(); index += cta.schedule.workers) {
       const Tile tile = tiles[index];
-      const char2 exponents = make_char2(next_exponents, next_exponents >> 8);
-      next_exponents = load_exponents(index + cta.schedule.workers);
+      std::conditional_t<kIsFp4<Codes>, float2, char2> channels;
+      if constexpr (kIsFp4<Codes>) {
+        channels = load_channels(index);
+      } else {
+        channels = make_char2(next_exponents, next_exponents >> 8);
+        next_exponents = load_channels(index + cta.schedule.workers);
+      }
       const int tokens = kGranule != 0 && cta.schedule.splits == 1 ? kept_uniform(tile.end - tile.token) : kTokens;
-      if (!run_tile(cta, tile, index, tokens, exponents, cursor, warp, lane)) return;
+      if (!run_tile(cta, tile, index, tokens, channels, cursor, warp, lane)) return;
     }
   }
 
   static void launch(const Problem& problem, const Launch& launch) {
     const int groups = problem.tiled.groups_per_step;
-    require(groups == 1 || (kGroups == GroupsPerStep::kAny && (groups == 2 || groups == 4)),
+    require(kGroups == kAnyGroups ? groups == 1 || groups == 2 || groups == 4 : groups == kGroups,
             "this wgmma16 kernel cannot take groups of this size");
     Base::template launch<Wgmma16>(problem, launch);
   }
@@ -131,9 +139,9 @@ template <typename Dequantizer, int kTokens, int kMaxWarps>
 void launch_by_groups(const Problem& problem, const Launch& launch) {
   if constexpr (kTokens <= 96 && std::is_same_v<typename Dequantizer::Codes, Int4>) {
     if (problem.tiled.groups_per_step == 1)
-      return Wgmma16<Dequantizer, GroupsPerStep::kOne, kTokens, kMaxWarps>::launch(problem, launch);
+      return Wgmma16<Dequantizer, /*kGroups=*/1, kTokens, kMaxWarps>::launch(problem, launch);
   }
-  Wgmma16<Dequantizer, GroupsPerStep::kAny, kTokens, kMaxWarps>::launch(problem, launch);
+  Wgmma16<Dequantizer, kAnyGroups, kTokens, kMaxWarps>::launch(problem, launch);
 }
 
 template <typename T, typename Codes, int kTokens, int kMaxWarps>
@@ -141,10 +149,10 @@ void launch_wgmma16(const Problem& problem, const Launch& launch) {
   const TiledWeight& weight = problem.tiled;
   if constexpr (std::is_same_v<Codes, Int4>) {
     if (is_float(weight.zero_type))
-      return Wgmma16<FloatZero<T, Codes>, GroupsPerStep::kAny, kTokens, kMaxWarps>::launch(problem, launch);
+      return Wgmma16<FloatZero<T, Codes>, kAnyGroups, kTokens, kMaxWarps>::launch(problem, launch);
   }
   if (weight.scale_type != kDTypeOf<T>)
-    return Wgmma16<SplitScale<T, Codes>, GroupsPerStep::kAny, kTokens, kMaxWarps>::launch(problem, launch);
+    return Wgmma16<SplitScale<T, Codes>, kAnyGroups, kTokens, kMaxWarps>::launch(problem, launch);
   if constexpr (kIsBf16<T>) {
     if (weight.zero_type == DType::kNone)
       return launch_by_groups<FoldedScale<Codes>, kTokens, kMaxWarps>(problem, launch);
@@ -154,7 +162,9 @@ void launch_wgmma16(const Problem& problem, const Launch& launch) {
 
 template <typename T, typename Codes, int kTokens, int kMaxWarps>
 constexpr Entry wgmma16() {
-  return {launch_wgmma16<T, Codes, kTokens, kMaxWarps>, Form::kWide};
+  if constexpr (kIsFp4<Codes>)
+    return {Wgmma16<ExactScale<T, Codes>, Codes::kRecords, kTokens, kMaxWarps>::launch, Form::kWide};
+  else return {launch_wgmma16<T, Codes, kTokens, kMaxWarps>, Form::kWide};
 }
 
 }  // namespace qlinear::hopper

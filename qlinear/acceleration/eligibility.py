@@ -9,7 +9,8 @@ from torch.nn.modules import module as global_hooks
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from qlinear import private_names
-from qlinear.layers.linear import KERNEL_DTYPES, QuantLinear
+from qlinear.kernels.layout import KERNEL_DTYPES
+from qlinear.layers.linear import QuantLinear
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 HOMES = {f"transformers.models.{name}.modeling_{name}" for name in ARCHITECTURES}

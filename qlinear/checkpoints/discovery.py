@@ -6,10 +6,11 @@ from qlinear.checkpoints.registry import method_of, reader_for
 from qlinear.formats.gptq import is_own_gptq_config
 from qlinear.formats.keys import KV_CACHE, accept_all_but_run_time_steps, refuse_unaccounted
 from qlinear.formats.layouts import stated_layouts
+from qlinear.formats.modelopt import flattened
 from qlinear.formats.settings import CheckpointError, Settings, read_json
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
 SHAPE_KEYS = ("bits", "group_size", "w_bit", "q_group_size")  # a wrong one does not fit the tensors
 
 
@@ -26,6 +27,7 @@ def take_quantization(config: Settings, fetch: Fetch) -> Settings | None:
     if not found:
         return None
 
+    found = [*map(flattened, found)]
     settings, copies = found[0], []
     for other in found[1:]:
         if _is_left_over(other, found[0]):

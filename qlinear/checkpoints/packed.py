@@ -4,18 +4,20 @@ from typing import Any
 
 import torch
 
+from qlinear import fp4
 from qlinear.activations import Activations, checked_range
 from qlinear.formats.base import CPU, Reader, Recipe, Shape, StoredModule
+from qlinear.formats.fp4 import FP4_INPUTS_NOTICE
 from qlinear.formats.settings import Settings
+from qlinear.kernels import fp4_tiling, tiling
 from qlinear.kernels import layout as layouts
-from qlinear.kernels import tiling
 from qlinear.kernels.layout import BUFFERS, ROW_ALIGNMENT, SCOPES, VERSION, Layout, PackedWeight
 from qlinear.kernels.packed import PackedLayer
 from qlinear.kernels.tiling import STEP, STRIP
-from qlinear.number_types import FLOAT_TYPES, STORED, WEIGHT_TYPES, Number
+from qlinear.number_types import FLOAT_TYPES, FP4_GROUPS, FP4_SCALES, STORED, WEIGHT_TYPES, Number
 from qlinear.plain import scheme_for
 from qlinear.scheme import ALL, Scheme, count_of
-from qlinear.weight import require_no_nan
+from qlinear.weight import require_no_nan, within_float32
 
 VERSION_KEY = "qlinear_format_version"
 
@@ -37,13 +39,16 @@ class PackedReader(Reader):
     def prepare(self, module: StoredModule) -> Recipe:
         layout, scheme, columns = _read_header(module)
         expected = _expected_buffers(layout, columns)
+        if layout.weights.is_fp4 and module.entry("input_range"):
+            expected["input_range"] = ("U8", (4,))
+            self.notices.add(FP4_INPUTS_NOTICE, module.name)
         for suffix, (dtype, shape) in expected.items():
             module.claim(suffix, [dtype], shape, why=str(scheme))
 
         def read(device: torch.device) -> PackedLayer:
             buffers: dict[str, Any] = dict.fromkeys(BUFFERS) | {name: module.read(name, device) for name in expected}
             packed = PackedWeight(**buffers, layout=layout)
-            _check_values(module, packed, scheme)
+            (_check_fp4 if layout.weights.is_fp4 else _check_values)(module, packed, scheme)
             return PackedLayer(packed, scheme)
 
         return module.recipe(scheme.weights, "codes", read)
@@ -67,6 +72,11 @@ def _scheme_of(layout: Layout, columns: int) -> Scheme:
     """Raises ValueError for a layout that `pack` cannot have made."""
     if (weights := STORED.get(layout.weight_type)) is None or weights not in WEIGHT_TYPES:
         raise ValueError(f"no layer has the layout {layout}")
+    if weights.is_fp4:
+        size, scales = FP4_GROUPS[weights], FP4_SCALES[weights].stored
+        if columns or layout != Layout(layout.n, layout.k, weights.stored, 1, 1, size, scales, 0, 0, 0, 0):
+            raise ValueError(f"no layer has the layout {layout}")
+        return scheme_for(weights, None, size, block_rows=1, symmetric=True)
     inputs, floats = layout.inputs, [kind.stored for kind in FLOAT_TYPES.values()]
     zero_types = [0, Number.INT8.stored, *floats * weights.takes_float_zeros(inputs)]
     zero_types += [Number.INT4.stored] * (weights is Number.INT4 and inputs is not None)
@@ -105,13 +115,27 @@ def _expected_buffers(layout: Layout, columns: int) -> dict[str, tuple[str, Shap
             "groups": ("U8", (count_of(n, layout.block_rows), 4 * groups)),
             **({"channels": ("U8", (4 * n,))} if layout.asymmetric else {}),
         }
-    strips, per_step = count_of(n, STRIP), max(1, STEP // layout.group_size)
+    strips, per_step, joined = count_of(n, STRIP), max(1, STEP // layout.group_size), layout.groups_per_record
     return expected | {
         "codes": ("U8", (count_of(width, STEP), strips, STRIP * STEP * layout.weights.bits // 8)),
-        "groups": ("U8", (count_of(groups, per_step), strips, per_step, layout.group_bytes)),
-        "channels": ("I8", (strips * STRIP,)),
+        "groups": ("U8", (count_of(groups, per_step), strips, per_step // joined, joined * layout.group_bytes)),
+        "channels": ("U8", (4 * strips * STRIP,)) if layout.weights.is_fp4 else ("I8", (strips * STRIP,)),
         **({"columns": ("I32", (columns,))} if columns else {}),
     }
+
+
+def _check_fp4(module: StoredModule, packed: PackedWeight, scheme: Scheme) -> None:
+    weight = layouts.unpack(packed)
+    with module.blame("channels"):
+        if weight.global_scale is not None:
+            fp4.checked_global_scale(weight.global_scale.abs(), module.n, "the global scale")
+    with module.blame("groups"):
+        fp4.checked_scales(weight.scales, scheme.weights)
+        within_float32(weight)
+    # Which covers the padding, where a NaN would reach every output.
+    for suffix, tiled in zip(("groups", "channels"), fp4_tiling.tile_scales(weight, scheme.weights), strict=True):
+        if not torch.equal(getattr(packed, suffix), tiled):
+            raise module.error(suffix, "is not what packing its scales gives")
 
 
 def _check_values(module: StoredModule, packed: PackedWeight, scheme: Scheme) -> None:

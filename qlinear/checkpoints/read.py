@@ -52,6 +52,8 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **
         names += [f"{stem}.safetensors" for stem in stems if stem]
     files = open_weights(fetch, names)
     entries = {} if files is None else files.entries
+    if files is not None and (original := "block.0.mlp.mlp1_weight.blocks") in entries:
+        raise files.error(original, "is in OpenAI's original layout. Load the transformers files, one folder above")
     headers = (one for one in entries if one.endswith(".header"))
     if reader is None and any(f"{one.removesuffix('.header')}.codes" in entries for one in headers):
         reader = PackedReader(config)  # a model whose inner part was quantized saves its buffers as they are

@@ -1,5 +1,6 @@
 """Which reader a config calls for, and which writers a format's name stands for."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,9 +11,11 @@ from qlinear.formats.base import Reader, UnfitError, Writer
 from qlinear.formats.compressed_tensors import CompressedTensorsReader
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.formats.fp8 import Fp8Reader
+from qlinear.formats.gpt_oss import GptOssReader, GptOssWriter
 from qlinear.formats.gptq import GptqWriter
 from qlinear.formats.grouped_readers import AutoRoundReader, AwqReader, GptqReader
 from qlinear.formats.keys import refuse_unaccounted
+from qlinear.formats.modelopt import ModelOptReader, ModelOptWriter
 from qlinear.formats.settings import Settings
 from qlinear.kernels.packed import PackedLayer
 
@@ -24,14 +27,24 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "auto-round": AutoRoundReader,
     "compressed-tensors": CompressedTensorsReader,
     "fp8": Fp8Reader,
+    "mxfp4": GptOssReader,
+    "modelopt": ModelOptReader,
 }
 ALIASES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "compressed_tensors": "compressed-tensors"}
-SAVE_FORMATS = ("compressed-tensors", "gptq", "packed")  # in order of preference
+ALIASES |= dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), "modelopt")
+WRITERS: dict[str, Callable[[], Writer | None]] = {
+    "compressed-tensors": CompressedTensorsWriter,
+    "gptq": functools.partial(GptqWriter, v1=True),
+    "mxfp4": GptOssWriter,
+    "modelopt": ModelOptWriter,
+    "packed": lambda: None,
+}
 
 
 def method_of(settings: Settings) -> str:
     """Empty if nothing tells. Old side files name no method."""
-    implied = "awq" if "w_bit" in settings else "gptq" if "desc_act" in settings else ""
+    telling_keys = {"w_bit": "awq", "desc_act": "gptq", "quant_algo": "modelopt"}
+    implied = next((method for key, method in telling_keys.items() if key in settings), "")
     method = settings.get("quant_method", str, implied).lower()
     return ALIASES.get(method, method)
 
@@ -54,13 +67,13 @@ def _known_method(settings: Settings) -> str:
 
 def write_in(save_format: str, write: Callable[[Writer | None], T]) -> T:
     """Calls `write` with a fresh writer of that format; None stands for the packed one. Raises UnfitError."""
-    if save_format not in SAVE_FORMATS:
-        raise ValueError(f"unknown format {save_format!r}; qlinear writes {', '.join(SAVE_FORMATS)}")
-    if save_format != "gptq":
-        return write(None if save_format == "packed" else CompressedTensorsWriter())
+    if save_format not in WRITERS:
+        raise ValueError(f"unknown format {save_format!r}; qlinear writes {', '.join(WRITERS)}")
     try:
-        return write(GptqWriter(v1=True))
+        return write(WRITERS[save_format]())
     except UnfitError:
+        if save_format != "gptq":
+            raise
         return write(GptqWriter(v1=False))
 
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--experts", nargs="+", type=_block, metavar="ExKxHxI", help="MoE blocks: experts x top-k x hidden x inner"
     )
     source.add_argument("--model", help="take the shapes from this model's config (a hub name or a folder)")
-    usual = f"default: all of {', '.join(presets())}; with --group-size, those that have groups"
+    usual = f"default: all of {', '.join(presets())}; with --group-size, those that take any"
     parser.add_argument("--schemes", nargs="+", choices=presets(), metavar="SCHEME", help=usual)
     parser.add_argument("--group-size", type=int, help="default: each preset's")
     add_batches(parser, 1, 16, 128, 4096)
@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    names = args.schemes or [name for name, one in presets().items() if not (args.group_size and one.is_blockwise)]
+    resizable = [name for name, one in presets().items() if not (one.is_blockwise or one.weights.is_fp4)]
+    names = args.schemes or (resizable if args.group_size else presets())
     schemes = [load_scheme(name, group_size=args.group_size) for name in names]
     for path in filter(None, (args.json, args.chart)):
         if path.is_dir() or not path.parent.is_dir():

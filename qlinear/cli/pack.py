@@ -12,7 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_checkpoint(parser)
     parser.add_argument("out", metavar="OUT", type=Path, help="a new folder")
     parser.add_argument(
-        "--to", choices=("packed", "compressed-tensors", "gptq"), default="packed", help="default: %(default)s"
+        "--to",
+        choices=("packed", "compressed-tensors", "gptq", "mxfp4", "modelopt"),
+        default="packed",
+        help="default: %(default)s",
     )
     arguments.add_scheme(parser, "store this preset's activations instead")
     arguments.add_overwrite(parser)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -117,13 +117,21 @@ class Recipe(NamedTuple):
     read: Callable[[torch.device], Layer]
 
 
+class Stacks(NamedTuple):
+    """How a format stores all of a block's experts in one tensor."""
+
+    roles: Mapping[str, str]  # from what follows a stack's name to a single layer's suffix. The codes come first
+    order: Literal["either", "the model's", "outputs first"]  # of N and K
+    block_rows: int = 1  # that share a scale, or 1 where the scales' shape says that
+
+
 class Reader(ABC):
     """Built from a quantization config. The tensors say which modules are quantized, and the config says how."""
 
     name: ClassVar[str]
     markers: ClassVar[tuple[str, ...]]  # suffixes that only a quantized module has
     promises_layers = True  # or else the config quantizes no weight at all
-    stacked_block_rows = 0  # if its experts may be stored in stacks: the rows of a block, or 1 without blocks
+    stacks: Stacks | None = None
 
     @functools.cached_property
     def notices(self) -> Notices:

@@ -8,19 +8,30 @@ from torch import Tensor
 
 from qlinear.activations import Activations
 from qlinear.formats.base import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule
+from qlinear.formats.fp4 import Fp4Tensors
 from qlinear.formats.fp8 import FLOAT_WEIGHTS_NOTICE, require_wide_blocks
 from qlinear.formats.keys import REMEDY
 from qlinear.formats.presets import PRESETS
 from qlinear.formats.settings import Patterns, Settings
 from qlinear.formats.tensors import DTYPE_NAMES, FLOATS
 from qlinear.formats.words import unpack_words, word_count
-from qlinear.number_types import Number
+from qlinear.number_types import FP4_GROUPS, Number
 from qlinear.plain import BLOCK_COLUMNS, PlainLayer
 from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 
 PACKED = "pack-quantized"
-FORMATS = (PACKED, "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+FP4_FORMATS = {kind: f"{kind}-{PACKED}" for kind in FP4_GROUPS}
+FORMATS = (
+    PACKED,
+    *FP4_FORMATS.values(),
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "dense",
+)
+FP4_TENSORS = Fp4Tensors("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale", divides=True)
 OFFLINE_TRANSFORMS = ("weight_input", "weight_output")  # already multiplied into the weights
 ZERO_TYPES = ("I8", "F8_E4M3", *FLOATS)
 SCALE_TYPES = tuple(prefix + name for prefix in ("torch.", "") for name in ("float32", "float16", "bfloat16"))
@@ -39,6 +50,7 @@ class Group(NamedTuple):
     act_order: bool
     activations: Activations | None
     static: bool
+    fp4_inputs: bool = False
     or_per_channel: bool = False  # if the tensors say so
 
     def __str__(self) -> str:
@@ -75,6 +87,8 @@ class CompressedTensorsReader(Reader):
     def prepare(self, module: StoredModule) -> Recipe:
         n, k = module.n, module.k
         group = self._group_of(module)
+        if group.kind.is_fp4:
+            return self._prepare_fp4(module, group)
         if group.or_per_channel and (scale := module.entry("weight_scale")) and scale.shape == (n, 1):
             group = group._replace(columns=ALL)
         packed = bool(module.entry("weight_packed")) if group.packed is None else group.packed
@@ -108,6 +122,15 @@ class CompressedTensorsReader(Reader):
             return PlainLayer(group.kind, weight, _read_activations(module, group))
 
         return module.recipe(group.kind, codes, read)
+
+    def _prepare_fp4(self, module: StoredModule, group: Group) -> Recipe:
+        _claim_input_range(module, group)
+        recipe = FP4_TENSORS.prepare(module, group.kind, group.fp4_inputs, self.notices)
+
+        def read(device: torch.device) -> PlainLayer:
+            return recipe.read(device).to_plain()._replace(activations=_read_activations(module, group))
+
+        return recipe._replace(read=read)
 
     def _group_of(self, module: StoredModule) -> Group:
         """An exact name comes first, then the patterns in sorted order, then the class."""
@@ -160,7 +183,8 @@ def _parse_group(section: Settings, usual_format: str) -> Group:
     if "output_activations" in section:
         raise section.refusal("output_activations", "qlinear does not quantize a layer's output")
     weights = section.section("weights")
-    kind, strategy = _kind(weights, (4, 8)), _strategy(weights, ("tensor", "channel", "group", "block"))
+    kind = _kind(weights, (4, 8), takes_fp4=True)
+    strategy = "group" if kind.is_fp4 else _strategy(weights, ("tensor", "channel", "group", "block"))
     weights.choice("dynamic", [False], False)
     if strategy == "block":
         rows, columns = weights.block("block_structure")
@@ -171,11 +195,16 @@ def _parse_group(section: Settings, usual_format: str) -> Group:
         raise section.error("weights", f"are floats, which {PACKED} cannot hold")
     packed = {PACKED: True, "int-quantized": False}.get(layout, None if kind.is_integer else False)
     act_order = _has_act_order(weights) and columns != ALL
+    if act_order and kind.is_fp4:
+        raise weights.refusal("actorder", f"that reorders FP4 weights, for which qlinear has no kernel. {REMEDY}")
     weights.accept(INERT_ARGUMENTS)
 
     inputs, activations, static = section.section("input_activations"), None, False
     inputs.accept(INERT_ARGUMENTS, "type symmetric strategy dynamic")  # the last are read unless they stay 16-bit
-    if inputs.values and inputs.get("num_bits", int, 8) < 16:
+    fp4_inputs = kind.is_fp4 and inputs.get("num_bits", int, 8) == 4
+    if fp4_inputs and _kind(inputs, [8], takes_fp4=True) is not kind:
+        raise section.error("input_activations", f"are not {kind}, as the weights are. {REMEDY}")
+    if inputs.values and inputs.get("num_bits", int, 8) < 16 and not fp4_inputs:
         input_kind = _kind(inputs, [8])
         static = not inputs.get("dynamic", bool, False)
         if not static:
@@ -184,7 +213,8 @@ def _parse_group(section: Settings, usual_format: str) -> Group:
         if scope == "group" and (size := inputs.group_size("group_size")) != BLOCK_COLUMNS:
             scope = "token" if size == ALL else f"{size} columns"
         activations = Activations(input_kind, scope, inputs.get("symmetric", bool, True))
-    return Group(kind, rows, columns, weights.get("symmetric", bool, True), packed, act_order, activations, static)
+    symmetric = weights.get("symmetric", bool, True)
+    return Group(kind, rows, columns, symmetric, packed, act_order, activations, static, fp4_inputs)
 
 
 def _has_act_order(weights: Settings) -> bool:
@@ -193,12 +223,17 @@ def _has_act_order(weights: Settings) -> bool:
     return weights.choice("actorder", ("group", "dynamic", "weight", "static"), "weight") in ("group", "dynamic")
 
 
-def _kind(arguments: Settings, int_bits: Collection[int]) -> Number:
+def _kind(arguments: Settings, int_bits: Collection[int], takes_fp4: bool = False) -> Number:
     if arguments.choice("type", ("int", "float"), "int") == "int":
         return Number(f"int{arguments.choice('num_bits', int_bits, 8)}")
-    arguments.choice("num_bits", [8], 8, "floats such as NVFP4 and MXFP4 have no kernel; ")
-    arguments.choice("symmetric", [True], True, "FP8 has no zero points; ")
-    return Number.E4M3
+    bits = arguments.choice("num_bits", [4, 8] if takes_fp4 else [8], 8, "no kernel takes such floats here; ")
+    arguments.choice("symmetric", [True], True, f"FP{bits} has no zero points; ")
+    if bits == 8:
+        return Number.E4M3
+    kinds = {size: kind for kind, size in FP4_GROUPS.items()}
+    kind = kinds[arguments.choice("group_size", kinds, why="NVFP4 and MXFP4 have fixed groups; ")]
+    _strategy(arguments, ("tensor_group", "group") if kind is Number.NVFP4 else ["group"])  # early NVFP4 says "group"
+    return kind
 
 
 def _strategy(arguments: Settings, allowed: Collection[str]) -> str:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from qlinear.activations import Activations
 from qlinear.formats.base import UnfitError, Writer, integer_zeros, is_head
-from qlinear.formats.compressed_tensors import PACKED
+from qlinear.formats.compressed_tensors import FP4_FORMATS, FP4_TENSORS, PACKED
 from qlinear.formats.words import pack_words
-from qlinear.number_types import Number
+from qlinear.number_types import FP4_GROUPS, Number
 from qlinear.plain import BLOCK_COLUMNS, SMALLEST_GROUP, PlainLayer, per_row, regrouped
 from qlinear.scheme import ALL
 from qlinear.weight import QuantizedWeight
@@ -37,6 +37,9 @@ class CompressedTensorsWriter(Writer):
     def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
         if layer.weight.g_idx is not None:
             raise UnfitError("act-order")  # which current releases refuse to load
+        if layer.kind.is_fp4:
+            self._groups[name] = _fp4_group(layer)
+            return FP4_TENSORS.write(layer)
         packed = not layer.is_blockwise
         weight = self._in_whole_groups(name, layer.weight) if packed else layer.weight
         if weight.group_size == ALL and weight.block_rows != ALL:
@@ -105,6 +108,22 @@ class CompressedTensorsWriter(Writer):
         remark = f"groups of {size} are saved as groups of {whole}, which divide K and give the same weights"
         self.notices.add(remark, name)
         return regrouped(weight, whole)
+
+
+def _fp4_group(layer: PlainLayer) -> dict[str, Any]:
+    has_global = layer.kind is Number.NVFP4
+    weights = _arguments(layer.kind, symmetric=True, dynamic=False) | {
+        "strategy": "tensor_group" if has_global else "group",
+        "group_size": FP4_GROUPS[layer.kind],
+        "scale_dtype": str(torch.float8_e4m3fn if has_global else torch.uint8),
+    }
+    inputs = None if layer.weight.fp4_input_scale is None else weights | {"dynamic": "local" if has_global else True}
+    return {
+        "format": FP4_FORMATS[layer.kind],
+        "weights": weights,
+        "input_activations": inputs,
+        "output_activations": None,
+    }
 
 
 def _arguments(kind: Number, symmetric: bool, dynamic: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import torch
 
 from qlinear.activations import Activations
-from qlinear.formats.base import ONE_NUMBER, Reader, Recipe, StoredModule
+from qlinear.formats.base import ONE_NUMBER, Reader, Recipe, Stacks, StoredModule
 from qlinear.formats.keys import AUTO_ROUND_ACTIVATIONS, AUTO_ROUND_TUNING, REMEDY
 from qlinear.formats.settings import Settings
 from qlinear.formats.tensors import FLOATS
@@ -13,6 +13,7 @@ from qlinear.scheme import ALL, count_of
 from qlinear.weight import QuantizedWeight
 
 FLOAT_WEIGHTS_NOTICE = "activations are not quantized where the weights are not"
+STACK_ROLES = {"": "weight", "_scale_inv": "weight_scale_inv", "_activation_scale": "activation_scale", "_bias": "bias"}
 SCOPES = {-1: "token", 0: "tensor", BLOCK_COLUMNS: "group"}  # by auto-round's act_group_size
 WEIGHT_KEYS = "bits data_type group_size sym desc_act weight_per_tensor quant_scheme"  # all of which the tensors show
 
@@ -41,7 +42,7 @@ class Fp8Reader(Reader):
         self._exponents = settings.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
         self._activation_scheme = settings.choice("activation_scheme", ("dynamic", "static", ""), "")
         self._block = settings.block("weight_block_size") if "weight_block_size" in settings else None
-        self.stacked_block_rows = self._block[0] if self._block else 1
+        self.stacks = Stacks(STACK_ROLES, "either", self._block[0] if self._block else 1)
         usual = "tensor" if settings.get("act_per_tensor", bool, False) else "group" if self._block else "token"
         self._scope = self._activation_scope(settings, usual)
         for name, rule in settings.sections("extra_config"):

@@ -186,7 +186,7 @@ class GptqWriter(Writer):
 
     def tensors(self, name: str, layer: PlainLayer) -> dict[str, Tensor]:
         if not layer.kind.is_integer or layer.activations:
-            raise UnfitError("8-bit activations or FP8 weights")
+            raise UnfitError("FP4 weights" if layer.kind.is_fp4 else "8-bit activations or FP8 weights")
         weight, bits = per_row(layer.weight), layer.kind.bits
         (n, k), group_size = weight.values.shape, weight.group_size
         if n * bits % 32 or k * bits % 32:

@@ -18,6 +18,7 @@ RUN_TIME_STEPS = {
 # The cache and attention stay 16-bit, and no linear layer depends on these.
 KV_CACHE = """
     kv_cache_scheme kv_cache_dtype kv_cache_quant_algo attention_input_activations attention_groups
+    kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported
     static_kv_dtype static_kv_granularity static_attention_dtype static_attention_granularity
 """
 # The tensors say which modules are quantized.

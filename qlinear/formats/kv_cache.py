@@ -24,7 +24,8 @@ class KvCache(NamedTuple):
     @classmethod
     def read(cls, quantization: Settings | None, source: TensorSource, scales: Iterable[str]) -> "KvCache":
         values = {} if quantization is None else quantization.values
-        scheme = STATIC_FP8 if values.get(SCHEME) == "static" else values.get(SCHEME)  # as native FP8 says it
+        scheme = values.get(SCHEME) or values.get("kv_cache_quant_algo")
+        scheme = STATIC_FP8 if scheme in ("static", "FP8") else scheme  # as native FP8 and ModelOpt say it
         groups = {
             f"attention_{index}": group
             for index, group in enumerate((values.get("config_groups") or values.get(GROUPS) or {}).values())

@@ -20,11 +20,13 @@ from qlinear.layers.linear import QuantLinear
 from qlinear.models.anatomy import joined
 from qlinear.models.convert import require_finite
 from qlinear.models.experts import replace_experts
+from qlinear.models.fusion import sharing_global_scales
 from qlinear.models.rules import Rules
 from qlinear.models.stacks import expert_linears, is_stacked_experts, linear_from, slices_of, stacked_parameters
 from qlinear.models.targets import Target, select_layers
 from qlinear.notices import Notices
 from qlinear.plain import packable
+from qlinear.quantize.fp4_rounding import peak_of
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
 
@@ -93,7 +95,8 @@ class FromQuantized(Filling):
 
 
 class FromFloats(Filling):
-    """transformers hands over each weight as it reads it, so that no more than one is ever held as floats."""
+    """transformers hands over each weight as it reads it, so that only those which share a global scale are ever held
+    together as floats."""
 
     def __init__(self, model: Any, notices: Notices, rules: Rules, match: Match | None) -> None:
         super().__init__(model, notices)
@@ -106,6 +109,8 @@ class FromFloats(Filling):
         selection = select_layers(model, rules, SaveNames(model).stored)
         selection.require_dynamic()
         self._choices = selection.choices()
+        shared = sharing_global_scales({name: choice.scheme for name, choice in self._choices.items()})
+        self._companions, self._held = {name: names for names in shared for name in names}, dict[str, Tensor]()
         for target in selection.targets:
             self._await(target)
         notices |= selection.notices | selection.surprises()
@@ -179,14 +184,22 @@ class FromFloats(Filling):
             if kind == "bias":
                 self._biases[layer] = values
             else:
-                self._weights[layer] = self._quantize(layer, values), values.dtype
+                self._hold(layer, values)
 
-    def _quantize(self, name: str, values: Tensor) -> Build:
+    def _hold(self, name: str, values: Tensor) -> None:
+        self._held[name], names = values, self._companions.get(name, [name])
+        if all(one in self._held for one in names):
+            peak = max(peak_of(self._held[one]) for one in names) if len(names) > 1 else None
+            for one in names:
+                values = self._held.pop(one)
+                self._weights[one] = self._quantize(one, values, peak), values.dtype
+
+    def _quantize(self, name: str, values: Tensor, peak: float | None) -> Build:
         if name not in self._choices:  # an expert that stays float beside quantized ones
             floats = values.clone(memory_format=torch.contiguous_format)
             return lambda bias, _: linear_from(floats, None if bias is None else bias.clone())
         scheme = self._choices[name].scheme
-        weight = quantize_weight(values, scheme)
+        weight = quantize_weight(values, scheme, peak=peak)
         if self.sharding is None:
             return functools.partial(QuantLinear, pack(weight, scheme), scheme)
         return self.sharding.pack(name, weight, scheme)

@@ -30,10 +30,12 @@ from qlinear.number_types import WEIGHT_TYPES
 from qlinear.scheme import Scheme
 from qlinear.weight import extremes
 
-KV_CACHE = re.compile(r".*(attn|attention)\w*\.(([qkv]|kv|prob)_|[kv]_proj\.(k|v|output)_)(scale|zero_point)")
+KV_CACHE = re.compile(
+    r".*(attn|attention)\w*\.(([qkv]|kv|prob)_|[kv]_proj\.(k|v|output)_)(scale|zero_point|(?<=_proj\.[kv]_)bias)"
+)
 RECOMPUTED = re.compile(r".*(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_)?bias)")
 CODE_DTYPES = {DTYPE_NAMES[kind.dtype] for kind in WEIGHT_TYPES}
-INPUT_RANGE = ("input_scale", "activation_scale", "input_zero_point")
+INPUT_RANGE = ("input_scale", "activation_scale", "input_zero_point", "input_global_scale")
 MTP = re.compile(r"\bmtp(_\w+)?\.")  # multi-token prediction
 MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 
@@ -95,8 +97,8 @@ def match_tensors(
     model: Any, files: TensorFiles, reader: Reader | None, key_mapping: Any = None, takes_a_part: bool = False
 ) -> Match:
     """`model` is on the meta device, and its quantized experts get unstacked."""
-    if reader is not None and reader.stacked_block_rows:
-        files = unstacked(files, model, LoadNames(model, key_mapping), reader.stacked_block_rows)
+    if reader is not None and reader.stacks:
+        files = unstacked(files, model, LoadNames(model, key_mapping), reader.stacks)
     match = Match(files, takes_a_part=takes_a_part, notices=Notices() if reader is None else reader.notices)
     prefixes = quantized_prefixes(files, reader)
     if reader is not None and reader.promises_layers and not prefixes:

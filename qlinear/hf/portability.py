@@ -12,13 +12,14 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from qlinear import private_names
 from qlinear.formats.base import Writer
-from qlinear.formats.compressed_tensors import PACKED
+from qlinear.formats.compressed_tensors import FP4_FORMATS, PACKED
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.hf.match import has_stand_in
 from qlinear.hf.names import EXPERT, LoadNames
 from qlinear.layers.floats import is_conv1d, linear_base
 from qlinear.models.anatomy import block_lists
 from qlinear.models.stacks import is_stacked_experts
+from qlinear.number_types import Number
 
 # transformers checks the value of this key, and shows it in its error. vLLM and qlinear do not read it.
 TRIPWIRES = {"compressed-tensors": "quantization_status", "gptq": "dataset"}
@@ -29,6 +30,8 @@ def guarded(
     settings: dict[str, Any], model: Any, writer: Writer, layers: Mapping[str, str], tensors: Collection[str]
 ) -> dict[str, Any]:
     """The quantization config to write. `layers` gives each quantized layer's name among the written `tensors`."""
+    if writer.name not in TRIPWIRES:  # it reads gpt-oss's format, and stops at the shapes of ModelOpt's FP4 tensors
+        return settings
     plain = _rebuilt(model)
     if not isinstance(writer, CompressedTensorsWriter):
         misread, failure = next(_gptq_misreadings(plain, settings, layers), None), None
@@ -82,7 +85,11 @@ def _misreadings(
             yield "experts in several schemes or group sizes"
         if not weights["symmetric"]:
             yield "experts with zero points"
-        if group["format"] != PACKED and (weights["type"] == "int" or weights["strategy"] not in ("tensor", "channel")):
+        if group["format"] == FP4_FORMATS[Number.NVFP4]:
+            yield "experts in NVFP4, whose global scales it leaves out"
+        if not group["format"].endswith(PACKED) and (
+            weights["type"] == "int" or weights["strategy"] not in ("tensor", "channel")
+        ):
             yield "experts in W8A8 or in FP8 blocks"
     quantized = set(layers.values())
     for name in tensors:
@@ -104,7 +111,7 @@ def _failure(plain: Any, groups: dict[str, Any], tensors: Collection[str]) -> st
         if size and module.in_features % size:
             return f"needs K to be a multiple of {size} for these activations"
         private_names.mark_initialized(module, initialized=False)
-        if name in groups and groups[name]["format"] == PACKED:
+        if name in groups and groups[name]["format"].endswith(PACKED):
             del module.weight
     for tensor in (*plain.parameters(), *plain.buffers()):
         private_names.mark_initialized(tensor)  # as loading leaves them

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,14 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from qlinear import private_names
 from qlinear.checkpoints.folders import CONFIG, staged, weight_files
 from qlinear.checkpoints.read import open_checkpoint
-from qlinear.checkpoints.registry import SAVE_FORMATS, stored_tensors, write_in
+from qlinear.checkpoints.registry import stored_tensors, write_in
 from qlinear.formats.base import UnfitError, Writer
 from qlinear.formats.kv_cache import KvCache
 from qlinear.formats.settings import read_json
 from qlinear.hf.adapters import STORED_ADAPTER, unwrap_if_unadapted
 from qlinear.hf.companions import drop_local_paths
 from qlinear.hf.describe import quantization_settings
+from qlinear.hf.gpt_oss import fits_own_format, in_stacks
 from qlinear.hf.match import has_stand_in
 from qlinear.hf.names import EXPERT, SaveNames
 from qlinear.hf.portability import as_single_experts
@@ -34,6 +35,7 @@ from qlinear.layers.sharded import is_sharded
 from qlinear.models.anatomy import tied_weights
 from qlinear.models.stacks import is_stacked_experts, stacked_parameters
 from qlinear.notices import some_of
+from qlinear.number_types import Number
 
 
 def save_pretrained(original: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> None:
@@ -121,13 +123,16 @@ def _portable_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         packed[stored] = PackedLayer(layer.packed._replace(**buffers), layer.scheme)
         kept |= {f"{stored}.bias": own["bias"].clone()} if "bias" in own else {}
 
+    kinds = {name: layer.scheme.weights for name, layer in layers.items()}
+
     def write(writer: Writer | None) -> dict[str, Tensor]:
         tensors = {
             key: value.clone() if writer is None else value  # a layer may be shared
             for name, one in packed.items()
             for key, value in stored_tensors(writer, name, one).items()
         }
-        tensors |= kept | _stored_floats(model, dict(state), names, writer)
+        tensors = dict(in_stacks(writer, model, kinds, (tensors | kept).items()))
+        tensors |= _stored_floats(model, dict(state), names, writer)
         _set_quantization_config(model, quantization_settings(model, writer, layers, tensors, kv_cache))
         if writer is not None:
             writer.notices.warn()
@@ -135,7 +140,9 @@ def _portable_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
     _keep_generation_config_savable(model)
     obstacles: list[str] = []
-    for candidate in [quantizer.save_format] if quantizer.save_format else SAVE_FORMATS:
+    for candidate in (
+        [quantizer.save_format] if quantizer.save_format else _likely_formats(model, kinds, packed.values())
+    ):
         try:
             tensors = write_in(candidate, write)
             break
@@ -147,6 +154,19 @@ def _portable_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         only = ", which plain transformers refuses and only qlinear loads" * (candidate == "packed")
         warnings.warn(f"qlinear: saving in the {candidate} format{only}: {'; '.join(obstacles)}", stacklevel=1)
     return tensors
+
+
+def _likely_formats(model: Any, kinds: Mapping[str, Number], layers: Iterable[PackedLayer]) -> list[str]:
+    """In order of preference."""
+    if not any(kind.is_fp4 for kind in kinds.values()):
+        return ["compressed-tensors", "gptq", "packed"]
+    own = ["mxfp4"] * fits_own_format(model, kinds)
+    return [
+        *own,
+        *["modelopt"] * any(one.packed.global_scale_multiplies() for one in layers),
+        "compressed-tensors",
+        "packed",
+    ]
 
 
 class _AsLoaded(GenerationConfig):  # type: ignore[misc]

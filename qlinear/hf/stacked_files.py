@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from qlinear.checkpoints.files import TensorFiles
+from qlinear.formats.base import Stacks
 from qlinear.formats.tensors import FLOATS, Entry
 from qlinear.hf.names import LoadNames
 from qlinear.models.stacks import Stacking, slices_of, stacked_parameters, stacking_of
 
-DOWN = re.compile(r"(.*\bexperts)\.down_proj")
-# What follows a stack's name, and what a single layer calls that tensor.
-SUFFIXES = {"": "weight", "_scale_inv": "weight_scale_inv", "_activation_scale": "activation_scale", "_bias": "bias"}
+DOWN = re.compile(r"(.*\bexperts)\.down_proj(\w*)")
 
 
 class UnstackedFiles(TensorFiles):
@@ -48,19 +47,25 @@ def view_like(stack: Tensor, part: Tensor) -> Tensor:
     return stack.as_strided(part.shape, part.stride(), stack.storage_offset() + part.storage_offset())
 
 
-def unstacked(files: TensorFiles, model: Any, names: LoadNames, block_rows: int) -> TensorFiles:
-    """`block_rows` is how many rows share a scale, or 1 where the scales' shape says that."""
-    result = UnstackedFiles(files)
+def unstacked(files: TensorFiles, model: Any, names: LoadNames, stacks: Stacks) -> TensorFiles:
+    result, codes = UnstackedFiles(files), next(iter(stacks.roles))
     for found in filter(None, map(DOWN.fullmatch, files.entries)):
-        module = model.get_submodule((names.renamed(found[0]) or "").removesuffix(".down_proj"))
-        if files.entries[found[0]].dtype in FLOATS or not stacking_of(module):
+        module = model.get_submodule((names.renamed(f"{found[1]}.down_proj") or "").removesuffix(".down_proj"))
+        if found[2] != codes or files.entries[found[0]].dtype in FLOATS or not (stacking := stacking_of(module)):
             continue
-        stacking = _stored_stacking(files, found[1], module)
-        for stack in [name for name in stacked_parameters(module) if not name.endswith("_bias")]:
-            for suffix, role in SUFFIXES.items():
+        if stacks.order == "either":
+            stacking = _stored_stacking(files, found[1], module)
+        elif stacks.order == "outputs first":
+            stacking = stacking._replace(is_transposed=False)
+        for stack, parameter in stacked_parameters(module).items():
+            weights = (parameter if stacking == stacking_of(module) or parameter.ndim < 3 else parameter.mT).shape
+            for suffix, role in stacks.roles.items() if parameter.ndim == 3 else ():
                 if (stored := f"{found[1]}.{stack}{suffix}") in files.entries:
-                    parts = _parts(files, stored, stack, role, stacking, block_rows)
-                    result.split(stored, {f"{found[1]}.{layer}.{role}": part for layer, part in parts.items()})
+                    outline = _outline(files, stored, weights, stacking, role, is_codes=suffix == codes)
+                    if stack == "gate_up_proj" and role != "bias" and suffix != codes:
+                        outline = _for_both_halves(files, stored, outline, weights, stacking, stacks.block_rows)
+                    parts = slices_of(stacking, stack + "_bias" * (role == "bias"), outline)
+                    result.split(stored, {f"{found[1]}.{layer}.{role}": part for layer, _, part in parts})
     return result
 
 
@@ -81,19 +86,33 @@ def _stored_stacking(files: TensorFiles, prefix: str, module: Any) -> Stacking:
     return own._replace(is_transposed=own.is_transposed == same)  # type: ignore[no-any-return]
 
 
-def _parts(
-    files: TensorFiles, stored: str, stack: str, role: str, stacking: Stacking, block_rows: int
-) -> dict[str, Tensor]:
-    weights, shape = files.entries[f"{stored.rpartition('.')[0]}.{stack}"].shape, files.entries[stored].shape
-    if shape[:1] != weights[:1] or len(shape) not in {"bias": (2,), "activation_scale": (1,)}.get(role, (1, 3)):
+def _outline(
+    files: TensorFiles, stored: str, weights: torch.Size, stacking: Stacking, role: str, is_codes: bool
+) -> Tensor:
+    """An empty tensor like the stored one, viewed so that it has the axes of `weights`, which are the float stack's."""
+    shape, side = files.entries[stored].shape, 1 + stacking.is_transposed
+    outline = torch.empty(shape, device="meta")
+    if role == "bias" or is_codes:
+        sizes = (weights[0], weights[side])
+        fits = shape == sizes if role == "bias" else len(shape) in (3, 5 - side) and (shape[0], shape[side]) == sizes
+    else:  # a scale for all experts, for each, for each row, or for each group or block
+        if len(shape) == 2:
+            outline = outline.unsqueeze(3 - side)
+        elif len(shape) < 2:
+            outline = outline.view(-1, 1, 1).expand(weights[0] if outline.numel() == 1 else -1, -1, -1)
+        fits = outline.ndim == 3 and len(outline) == weights[0]
+    if not fits:
         raise files.error(stored, f"is {files.entries[stored]}, which does not go with a stack of {list(weights)}")
-    outline, side = torch.empty(shape, device="meta"), 1 + stacking.is_transposed
-    outline = outline[:, None, None] if len(shape) == 1 else outline
-    if stack == "gate_up_proj" and role != "bias":
-        rows, n = outline.shape[side], weights[side]
-        cuts_blocks = block_rows > 1 and (not stacking.is_concatenated or n // 2 % block_rows)
-        if rows == 1:  # which the gate and the up projection share
-            outline = outline.expand(*(2 if dim == side else -1 for dim in range(3)))
-        elif rows != n and (rows % 2 or cuts_blocks):
-            raise files.error(stored, "has blocks that span both the gate's and the up projection's rows")
-    return {layer: part for layer, _, part in slices_of(stacking, stack + "_bias" * (role == "bias"), outline)}
+    return outline
+
+
+def _for_both_halves(
+    files: TensorFiles, stored: str, scales: Tensor, weights: torch.Size, stacking: Stacking, block_rows: int
+) -> Tensor:
+    side = 1 + stacking.is_transposed
+    rows, n = scales.shape[side], weights[side]
+    if rows == 1:  # which the gate and the up projection share
+        return scales.expand(*(2 if dim == side else -1 for dim in range(3)))
+    if rows != n and (rows % 2 or (block_rows > 1 and (not stacking.is_concatenated or n // 2 % block_rows))):
+        raise files.error(stored, "has blocks that span both the gate's and the up projection's rows")
+    return scales

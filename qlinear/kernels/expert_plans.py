@@ -49,7 +49,7 @@ COSTS = {
 } | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
 # The two direct launches against five: what they save, and what a megabyte costs either way.
 DIRECT_SAVING, MOST_DIRECT_PAIRS = 6.0, 128
-SORTED_PER_MB, DIRECT_PER_MB = 0.245, {"Int8": 0.255, "Int4": 0.275, "quantizing": 0.36}
+SORTED_PER_MB, DIRECT_PER_MB = 0.245, {8: 0.255, 4: 0.275, "quantizing": 0.36}  # by the bits of a code
 
 
 class Outline(NamedTuple):
@@ -182,10 +182,11 @@ def most_direct_pairs(gpu: Gpu, outlines: Sequence[Outline], experts: int) -> in
     """Up to which the two launches of csrc/experts/direct.h beat five, though they read an expert for every pair."""
     if len(outlines) != 2 or not all(one.can_run_directly for one in outlines) or outlines[0].layout.k % 8:
         return 0
-    up, down = (one.shape(gpu) for one in outlines)
+    up, down = outlines
 
-    def saving(shape: Shape, pairs: int) -> float:
-        direct = pairs * DIRECT_PER_MB["quantizing" if shape.quantizes_to else shape.instances[0].codes]
+    def saving(outline: Outline, pairs: int) -> float:
+        shape = outline.shape(gpu)
+        direct = pairs * DIRECT_PER_MB["quantizing" if shape.quantizes_to else outline.layout.weights.bits]
         by_tiles = Load(shape, experts, pairs).touched * SORTED_PER_MB * (1 + 1 / shape.steps)  # a tile costs a step
         return shape.strips * shape.steps * shape.block_bytes / 1e6 * (by_tiles - direct)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qlinear.kernels.instances import Instance
+from qlinear.kernels.instances import CODES, Instance
 from qlinear.kernels.layout import SCOPES, Layout
 from qlinear.kernels.tiling import STEP, STRIP
 from qlinear.number_types import Number
@@ -136,7 +136,8 @@ FAMILIES = {
         "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256,
         accepts=lambda layout, _: not (layout.inputs and SCOPES[layout.scope] == "group"),
         halves_registers=lambda one, shape: (
-            one.codes == "Int4" and one.tokens <= 8 and one.channels <= 32 and shape.groups == 1
+            one.tokens <= 8 and one.channels <= 32
+            and (CODES[one.codes][0].is_fp4 or (one.codes == "Int4" and shape.groups == 1))
         ),
     ),
     "fused": Family(

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 from qlinear.number_types import Number
 
-# The names of csrc/common/codes.cuh, and what they store.
+# The names of csrc/common/codes.cuh and fp4.cuh, and what they store.
 TILED, PLAIN = True, False
 CODES = {
     "Int4": (Number.INT4, TILED),
     "Int8": (Number.INT8, TILED),
+    "Mxfp4": (Number.MXFP4, TILED),
+    "Nvfp4": (Number.NVFP4, TILED),
     "PlainInt8": (Number.INT8, PLAIN),
     "PlainE4m3": (Number.E4M3, PLAIN),
 }
@@ -32,15 +34,16 @@ def _family(family: str, codes: str, *sizes: tuple[int, int, tuple[int, ...]]) -
 
 _8, _12, _16 = (4, 8), (4, 8, 12), (4, 8, 16)  # up to this many warps
 _ANY = (4, 8, 12, 16)
+_4_BITS = "Int4 Mxfp4 Nvfp4"
 
 # fmt: off
 INSTANCES = (
-    *_family("stream", "Int4", (16, 8, _ANY), (32, 8, _ANY), (48, 8, _ANY), (64, 8, _8)),
-    *_family("stream", "Int4", (16, 16, _ANY), (32, 16, _ANY), (48, 16, _8), (32, 32, _8)),
+    *_family("stream", _4_BITS, (16, 8, _ANY), (32, 8, _ANY), (48, 8, _ANY), (64, 8, _8)),
+    *_family("stream", _4_BITS, (16, 16, _ANY), (32, 16, _ANY), (48, 16, _8), (32, 32, _8)),
     *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _ANY), (32, 8, _ANY), (32, 16, _8), (32, 32, _8)),
     *_family("fused", "Int4 PlainInt8 PlainE4m3", (16, 4, _16)),
-    *_family("wgmma16", "Int4", (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY)),
-    *_family("wgmma16", "Int4", (0, 96, _12), (0, 128, _12), (0, 192, (8,)), (0, 256, (8,))),
+    *_family("wgmma16", _4_BITS, (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY)),
+    *_family("wgmma16", _4_BITS, (0, 96, _12), (0, 128, _12), (0, 192, (8,)), (0, 256, (8,))),
     *_family("wgmma16", "Int8", (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY), (0, 128, _8), (0, 256, (8,))),
     *_family("wgmma8", "Int4", (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _12)),
     *_family("wgmma8", "Int4", (0, 128, _8), (0, 192, (8,)), (0, 256, (8,))),

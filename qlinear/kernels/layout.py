@@ -1,20 +1,21 @@
 """The packed form that every kernel reads, and the exact way back. docs/layout.md describes it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from qlinear.activations import StaticRange
-from qlinear.kernels import tiling
+from qlinear.kernels import fp4_tiling, tiling
 from qlinear.kernels.tiling import STEP, STRIP
-from qlinear.number_types import FLOAT_TYPES, STORED, Number
-from qlinear.scheme import Scheme
+from qlinear.number_types import FLOAT_TYPES, FP4_SCALES, STORED, Number
+from qlinear.scheme import Scheme, count_of
 from qlinear.weight import QuantizedWeight
 
 VERSION = 1
 ROW_ALIGNMENT = 16  # bytes, as TMA needs
+KERNEL_DTYPES = (torch.bfloat16, torch.float16)
 SCOPES = ("token", "group", "tensor", "static")  # numbered as in csrc/common/problem.h
 
 
@@ -62,13 +63,19 @@ class Layout(NamedTuple):
         """The scales and zeros of one strip and group, when tiled."""
         return STRIP * sum(STORED[kind].dtype.itemsize for kind in (self.scale_type, self.zero_type) if kind)
 
+    @property
+    def groups_per_record(self) -> int:
+        return fp4_tiling.GROUPS_PER_RECORD if self.weights.is_fp4 else 1
+
 
 class PackedWeight(NamedTuple):
     codes: Tensor  # uint8. Tiled: [steps, strips, block]. Plain: [N, K rounded up].
-    groups: Tensor  # uint8. Tiled: [spans, strips, groups per step, scales and zeros]. Plain: float32 scales.
-    channels: Tensor | None  # Tiled: exponents. Plain, if the input has zero points: each row's float32 sum.
+    groups: Tensor  # uint8. Tiled: [spans, strips, records per step, scales and zeros]. Plain: float32 scales.
+    channels: (
+        Tensor | None
+    )  # Tiled: exponents, or FP4's factors. Plain, if the input has zero points: each row's float32 sum.
     columns: Tensor | None  # act-order, int32: the input column behind each packed one, or -1 for padding
-    input_range: Tensor | None  # the bits of a static float32 scale and zero point
+    input_range: Tensor | None  # the bits of a static float32 scale and zero point, or of an unused fp4_input_scale
     layout: Layout
 
     @property
@@ -83,10 +90,24 @@ class PackedWeight(NamedTuple):
         units = slice(start // unit, -(-stop // unit))
         codes = self.codes[:, units] if layout.tiled else self.codes[start:stop]
         groups = self.groups[:, units] if layout.tiled else self.groups[units]
-        return self._replace(codes=codes, groups=groups, layout=layout._replace(n=stop - start))
+        channels = self.channels
+        if channels is not None and layout.weights.is_fp4:  # no other type needs them to be unpacked
+            channels = channels.view(-1, STRIP * torch.float32.itemsize)[units].flatten()
+        return self._replace(codes=codes, groups=groups, channels=channels, layout=layout._replace(n=stop - start))
 
     def static_range(self) -> StaticRange | None:
-        return None if self.input_range is None else StaticRange(*self.input_range.view(torch.float32).tolist())
+        bits = self.input_range if self.layout.is_static else None
+        return None if bits is None else StaticRange(*bits.view(torch.float32).tolist())
+
+    def global_scale_multiplies(self) -> bool:
+        factors = self.channels if self.layout.weights is Number.NVFP4 else None
+        return factors is not None and bool(factors.view(torch.float32)[0] > 0)
+
+    def kernel_dtypes(self) -> tuple[torch.dtype, ...]:
+        """The types of input that the kernels take with this weight."""
+        if self.layout.weights is not Number.MXFP4:
+            return KERNEL_DTYPES
+        return fp4_tiling.exact_dtypes(_fp4_scales(self)[0])
 
     def header(self) -> list[int]:
         """The layout as numbers, so that saved tensors cannot be read as another kind's."""
@@ -114,7 +135,7 @@ def describe_header(header: list[int]) -> str:
 def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = None) -> PackedWeight:
     values, columns = weight.values, None
     n, k = values.shape
-    if weight.scales.shape[1] == 1:
+    if weight.scales.shape[1] == 1 and not scheme.weights.is_fp4:
         group_size = max(STEP, tiling.next_power_of_two(k))
     elif weight.g_idx is None:
         group_size = weight.group_size
@@ -128,12 +149,16 @@ def pack(weight: QuantizedWeight, scheme: Scheme, static: StaticRange | None = N
         tiled=int(not scheme.is_blockwise),
         block_rows=weight.block_rows,
         group_size=group_size,
-        scale_type=FLOAT_TYPES[weight.scales.dtype].stored,
+        scale_type=(FP4_SCALES.get(scheme.weights) or FLOAT_TYPES[weight.scales.dtype]).stored,
         zero_type=_zero_type(weight.zeros, scheme),
         input_type=scheme.activations.stored if scheme.activations else 0,
         scope=SCOPES.index("static" if static else scheme.activation_scope),
         asymmetric=int(static.zero != 0 if static else not scheme.symmetric_activations),
     )
+    if scheme.weights.is_fp4:
+        kept = None if weight.fp4_input_scale is None else _as_bytes(weight.fp4_input_scale.flatten())
+        groups, factors = fp4_tiling.tile_scales(weight, scheme.weights)
+        return PackedWeight(fp4_tiling.tile_codes(values), groups, factors, None, kept, layout)
     input_range = None if static is None else _as_bytes(torch.tensor(static, dtype=torch.float32, device=values.device))
     if not layout.tiled:
         sums = _as_bytes(weight.dequantize().sum(1, dtype=torch.float64).float()) if layout.asymmetric else None
@@ -160,6 +185,10 @@ def are_narrow(zeros: Tensor) -> bool:
 def unpack(packed: PackedWeight) -> QuantizedWeight:
     layout = packed.layout
     n, k, group_size = layout.n, layout.k, layout.group_size
+    if layout.weights.is_fp4:
+        values, (scales, global_scale) = fp4_tiling.untile_codes(packed.codes)[:n, :k], _fp4_scales(packed)
+        kept = None if packed.input_range is None else packed.input_range.view(torch.float32)[None]
+        return QuantizedWeight(values, scales, None, None, group_size, 1, global_scale, kept)
     scales, zeros = unpack_groups(packed)
     if not layout.tiled:
         values = packed.codes.view(layout.weights.dtype)[:, :k]
@@ -184,6 +213,13 @@ def unpack_groups(packed: PackedWeight) -> tuple[Tensor, Tensor | None]:
     split = STRIP * scale_dtype.itemsize
     zeros = tiling.untile_groups(packed.groups[..., split:], layout.zeros.dtype) if layout.zeros else None
     return tiling.untile_groups(packed.groups[..., :split], scale_dtype), zeros
+
+
+def _fp4_scales(packed: PackedWeight) -> tuple[Tensor, Tensor | None]:
+    layout, channels = packed.layout, cast(Tensor, packed.channels)
+    scales, global_scale = fp4_tiling.untile_scales(packed.groups, channels, layout.weights)
+    groups = count_of(layout.k, layout.group_size)
+    return scales[: layout.n, :groups], None if global_scale is None else global_scale[: layout.n]
 
 
 def aligned_rows(matrix: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -100, 124  # keeps the kernels' gains with
 
 
 def tile_codes(values: Tensor, bits: int) -> Tensor:
-    """int8 [N, K] to uint8 [steps, strips, bytes of a block], with 2 ** (bits - 1) added to each code."""
+    """[N, K] to uint8 [steps, strips, bytes of a block], with 2 ** (bits - 1) added to each signed code."""
     (n, k), block_bytes = values.shape, STRIP * STEP * bits // 8
     codes = values.new_empty(-(-k // STEP), -(-n // STRIP), block_bytes, dtype=torch.uint8)
     strips = max(1, CHUNK_ELEMENTS // (STRIP * k))
@@ -31,7 +31,7 @@ def tile_codes(values: Tensor, bits: int) -> Tensor:
 
 
 def _tile_rows(values: Tensor, bits: int) -> Tensor:
-    stored = _pad_to(values, STRIP, STEP).view(torch.uint8) + (1 << bits - 1)
+    stored = _pad_to(values, STRIP, STEP).view(torch.uint8) + _bias(bits, values.dtype)
     strips, steps = stored.shape[0] // STRIP, stored.shape[1] // STEP
     stored = stored.reshape(*(_AXES | {"strip": strips, "step": steps}).values())
     stored = stored.permute([list(_AXES).index(axis) for axis in _STORED_ORDER[bits]])
@@ -40,14 +40,18 @@ def _tile_rows(values: Tensor, bits: int) -> Tensor:
     return stored.reshape(steps, strips, -1)
 
 
-def untile_codes(codes: Tensor, bits: int) -> Tensor:
+def untile_codes(codes: Tensor, bits: int, dtype: torch.dtype = torch.int8) -> Tensor:
     """The inverse of tile_codes, padding included."""
     steps, strips, _ = codes.shape
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1)
     sizes, order = _AXES | {"strip": strips, "step": steps}, _STORED_ORDER[bits]
     stored = codes.view([sizes[axis] for axis in order]).permute([order.index(axis) for axis in _AXES])
-    return (stored.reshape(-1, steps * STEP) - (1 << bits - 1)).view(torch.int8)
+    return (stored.reshape(-1, steps * STEP) - _bias(bits, dtype)).view(dtype)
+
+
+def _bias(bits: int, dtype: torch.dtype) -> int:
+    return dtype.is_signed << bits - 1
 
 
 def tile_groups(per_group: Tensor, group_size: int) -> Tensor:

@@ -8,11 +8,12 @@ from torch import Tensor
 from qlinear.kernels.experts import MOST_EXPERTS
 from qlinear.kernels.layout import pack
 from qlinear.layers.linear import QuantLinear
+from qlinear.number_types import Number
 from qlinear.plain import per_row
 from qlinear.scheme import ALL, Scheme
 from qlinear.weight import QuantizedWeight, checked_weight, real_tensor
 
-Expert = QuantizedWeight | Sequence[Tensor]  # (values, scales) or (values, scales, zeros)
+Expert = QuantizedWeight | Sequence[Tensor]  # (values, scales), and then any zeros or global scale
 
 
 def layers_from_quantized(
@@ -49,13 +50,15 @@ def layers_from_quantized(
         for index, weight in enumerate(weights):
             for name, rows in parts.items():
                 part, own = _rows_of(weight, scheme, rows, len(parts)), None if bias is None else bias[index, rows]
-                layer = QuantLinear(pack(part, scheme), scheme, own, weight.scales.dtype)
+                layer = QuantLinear(pack(part, scheme), scheme, own, weight.float_dtype)
                 layers[f"{index}.{name}"] = layer if layer.codes.device == device else layer.to(device)
     return layers
 
 
 def _rows_of(weight: QuantizedWeight, scheme: Scheme, rows: slice, parts: int) -> QuantizedWeight:
     """One of `parts` equal shares. Blocks that span two of them become a scale for each row."""
+    if scheme.block_rows == weight.block_rows == 1:
+        return weight.rows(rows)
     values = weight.values[rows]
     if parts == 1 or len(weight.scales) == 1:
         return replace(weight, values=values, block_rows=len(values) if scheme.block_rows == ALL else weight.block_rows)
@@ -82,9 +85,13 @@ def _checked(given: Sequence[Expert], name: str, scheme: Scheme) -> list[Quantiz
 def _as_weight(expert: Expert, scheme: Scheme) -> QuantizedWeight:
     if not isinstance(expert, QuantizedWeight):
         if isinstance(expert, Tensor) or len(expert) not in (2, 3):
-            raise TypeError("an expert must be (values, scales) or (values, scales, zeros)")
-        return checked_weight(expert[0], expert[1], expert[2] if len(expert) == 3 else None, None, scheme)
-    weight = checked_weight(expert.values, expert.scales, expert.zeros, expert.g_idx, scheme)
+            raise TypeError(
+                "an expert must be (values, scales) or (values, scales, zeros), or nvfp4's global scale last"
+            )
+        third = expert[2] if len(expert) == 3 else None
+        zeros, global_scale = (None, third) if scheme.weights is Number.NVFP4 else (third, None)
+        return checked_weight(expert[0], expert[1], zeros, None, scheme, global_scale)
+    weight = checked_weight(expert.values, expert.scales, expert.zeros, expert.g_idx, scheme, expert.global_scale)
     sizes = zip((weight.block_rows, weight.group_size), (expert.block_rows, expert.group_size), strict=True)
     if any(ours != theirs and count > 1 for (ours, theirs), count in zip(sizes, expert.scales.shape, strict=True)):
         raise ValueError(f"its blocks of {expert.block_rows} x {expert.group_size} are not those of {scheme}")

@@ -86,8 +86,8 @@ class QuantExperts(nn.Module):
         """Packs the experts, on the device of their values.
 
         Args:
-            gate_up: each expert's (values, scales) or (values, scales, zeros), as `QuantLinear.from_quantized` takes
-                them. The values are [2 * inner, hidden], or [inner, hidden] for ungated experts.
+            gate_up: each expert's (values, scales), as `QuantLinear.from_quantized` takes them, and then any zeros
+                or nvfp4's global_scale. The values are [2 * inner, hidden], or [inner, hidden] for ungated experts.
             down: the same, with values of [hidden, inner].
             scheme: a preset's name.
             gate_up_bias: [experts, rows of gate_up].
@@ -117,7 +117,8 @@ class QuantExperts(nn.Module):
             x = x.to(torch.get_autocast_dtype("cuda"))
         (first, down), places, direct_pairs = self._fetch(index) if self._is_offloaded else self._at_hand(index)
         trains = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-        if not (first and down and isinstance(recipe.gate, Gate)) or recipe.finish or updates or trains:
+        as_one = first and down and first.kernel_dtypes == down.kernel_dtypes
+        if not (first and down and as_one and isinstance(recipe.gate, Gate)) or recipe.finish or updates or trains:
             return self._in_stages(x, index, weights, updates, (first, down), places)
         weights = weights.float() if is_fused(x) and weights.dtype not in FLOAT_TYPES else weights
         return first.run(

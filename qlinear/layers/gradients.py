@@ -23,16 +23,16 @@ class FrozenWeight(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
         packed = layer.packed
         ctx.layout = packed.layout
-        ctx.save_for_backward(packed.codes, packed.groups, packed.columns)  # an offloaded layer is empty by then
+        # Tensors, since an offloaded layer is empty by then.
+        ctx.save_for_backward(packed.codes, packed.groups, packed.channels, packed.columns)
         return differentiable_output(layer._multiply(x, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
         for_input, for_bias, _ = ctx.needs_input_grad
-        codes, groups, columns = ctx.saved_tensors
         multiply = _opaque_input_gradient if torch.compiler.is_compiling() else _input_gradient
         return (
-            multiply(grad, codes, groups, columns, list(ctx.layout)) if for_input else None,
+            multiply(grad, *ctx.saved_tensors, list(ctx.layout)) if for_input else None,
             grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
             None,
         )
@@ -45,7 +45,7 @@ class FrozenExperts(torch.autograd.Function):
     def forward(ctx: Any, grouped: Any, rows: Tensor, index: Tensor) -> Tensor:
         packed = grouped.packed
         ctx.sizes = list(packed.layout), grouped.count
-        ctx.save_for_backward(index, packed.codes, packed.groups, packed.columns)
+        ctx.save_for_backward(index, packed.codes, packed.groups, packed.channels, packed.columns)
         return grouped.multiply(rows, index).clone()  # type: ignore[no-any-return]  # which would be a view
 
     @staticmethod
@@ -60,9 +60,14 @@ def differentiable_output(y: Tensor) -> Tensor:
     return y.clone() if torch.compiler.is_compiling() else y
 
 
-def _input_gradient(grad: Tensor, codes: Tensor, groups: Tensor, columns: Tensor | None, layout: list[int]) -> Tensor:
+def _weight_from(*arguments: Any) -> PackedWeight:
+    *buffers, layout = arguments
+    return PackedWeight._make([*buffers, None, Layout(*layout)])
+
+
+def _input_gradient(grad: Tensor, *weight: Any) -> Tensor:
     """grad @ W, summed in float32 over chunks of W's rows."""
-    packed, total = PackedWeight(codes, groups, None, columns, None, Layout(*layout)), None
+    packed, total = _weight_from(*weight), None
     with torch.autocast(grad.device.type, enabled=False):
         for rows, chunk in _row_chunks(packed):
             term = grad[..., rows] @ unpack(chunk).dequantize().to(grad.dtype)
@@ -71,16 +76,14 @@ def _input_gradient(grad: Tensor, codes: Tensor, groups: Tensor, columns: Tensor
     return total.to(grad.dtype)
 
 
-def _rows_gradient(
-    grad: Tensor, index: Tensor, codes: Tensor, groups: Tensor, columns: Tensor | None, layout: list[int], count: int
-) -> Tensor:
+def _rows_gradient(grad: Tensor, index: Tensor, *arguments: Any) -> Tensor:
     """One expert at a time. A row whose index is -1 gets zeros."""
-    joined, (ordered, order) = PackedWeight(codes, groups, None, columns, None, Layout(*layout)), index.sort()
+    joined, count, (ordered, order) = _weight_from(*arguments[:-1]), arguments[-1], index.sort()
     total = grad.new_zeros(len(grad), joined.layout.k)
     for expert, own in enumerate(order.split((ordered + 1).bincount(minlength=1).tolist())[1:]):
         if len(own):
             weight = expert_weight(joined, count, expert)
-            total[own] = _input_gradient(grad[own], weight.codes, weight.groups, weight.columns, list(weight.layout))
+            total[own] = _input_gradient(grad[own], *weight[:4], weight.layout)
     return total
 
 
@@ -97,7 +100,7 @@ def _row_chunks(packed: PackedWeight) -> Iterator[tuple[slice, PackedWeight]]:
 
 # The compiler must not see inside: it would unroll the chunks, and be free to expand them all at once.
 _definitions = torch.library.Library("qlinear", "FRAGMENT")
-_WEIGHT = "Tensor codes, Tensor groups, Tensor? columns, int[] layout"
+_WEIGHT = "Tensor codes, Tensor groups, Tensor? channels, Tensor? columns, int[] layout"
 _definitions.define(f"input_gradient(Tensor grad, {_WEIGHT}) -> Tensor")
 _definitions.define(f"rows_gradient(Tensor grad, Tensor index, {_WEIGHT}, int count) -> Tensor")
 _definitions.impl("input_gradient", _input_gradient, "CompositeExplicitAutograd")

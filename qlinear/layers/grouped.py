@@ -16,12 +16,12 @@ from qlinear.kernels.catalog import Gpu
 from qlinear.kernels.expert_plans import Outline
 from qlinear.kernels.experts import MOST_EXPERTS
 from qlinear.kernels.families import Kernel, Shape
-from qlinear.kernels.layout import BUFFERS, Layout, PackedWeight
+from qlinear.kernels.layout import BUFFERS, KERNEL_DTYPES, Layout, PackedWeight
 from qlinear.kernels.tiling import STRIP
 from qlinear.layers.dispatch import is_offloaded, weights_present
 from qlinear.layers.gradients import FrozenExperts
-from qlinear.layers.linear import KERNEL_DTYPES, QuantLinear
-from qlinear.layers.merged import differ
+from qlinear.layers.linear import QuantLinear
+from qlinear.layers.merged import differ, input_difference
 from qlinear.layers.views import leave_view
 from qlinear.number_types import Number
 
@@ -47,11 +47,8 @@ def obstacle(parts: Parts) -> str | None:
 def weight_obstacle(parts: Sequence[Sequence[PackedWeight]]) -> str | None:
     if differ([(_kind(pack.layout), pack.width) for own in parts for pack in own]):
         return "their schemes or group sizes differ"
-    for name, meaning in (("columns", "column orders"), ("input_range", "static activation scales")):
-        for own in parts:
-            if differ([None if (tensor := getattr(pack, name)) is None else tensor.tolist() for pack in own]):
-                return f"an expert's gate and up projection have different {meaning}"
-    return None
+    meaning = next(filter(None, map(input_difference, parts)), None)
+    return meaning and f"an expert's gate and up projection have different {meaning}"
 
 
 def _kind(layout: Layout) -> Layout:
@@ -90,6 +87,7 @@ class GroupedLinear:
         self._sentinels = [self.layers[0].codes, *(layer.bias for layer in self.layers if layer.bias is not None)]
         self._sentinel_addresses = [*map(Tensor.data_ptr, self._sentinels)]
         self._layout_text, self._plan = self.packed.layout.as_text(), ""
+        self.kernel_dtypes: tuple[torch.dtype, ...] = KERNEL_DTYPES
         if self.packed.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
                 self._make_plan()
@@ -124,9 +122,9 @@ class GroupedLinear:
         return self.run(experts.routed_linear, experts.routed_linear_by_reference, rows, *arguments)[:, 0]
 
     def run(self, op: Any, reference: Any, x: Tensor, *arguments: Any) -> Tensor:
-        if is_fused(x) or x.is_cpu:
+        if (x.is_cuda and x.dtype in self.kernel_dtypes) or x.is_cpu:
             return ops.call(op, x, *arguments)
-        self.layers[0]._report_reference()
+        self.layers[0]._report_reference(is_fused(x))
         return reference(x, *arguments)  # type: ignore[no-any-return]
 
     def target(self) -> tuple[Gpu, Shape]:
@@ -139,6 +137,7 @@ class GroupedLinear:
 
     def _make_plan(self) -> None:
         self._plan = expert_plans.encode(expert_plans.choose_kernels(*self.target(), self.block_size))
+        self.kernel_dtypes = self.packed.kernel_dtypes()
         ops.await_weights(self.packed.codes.device)
 
 
@@ -175,12 +174,14 @@ def _joined(
         codes, groups = (_share(layers, name, height // STRIP, dim=1) for name in ("codes", "groups"))
     else:
         codes, groups = _share(layers, "codes", height), _share(layers, "groups", height // layout.block_rows)
-    channels = _share(layers, "channels", height if layout.tiled else height * torch.float32.itemsize)
+    has_exponents = layout.tiled and not layout.weights.is_fp4
+    channels = _share(layers, "channels", height if has_exponents else height * torch.float32.itemsize)
     if (columns := _share(firsts, "columns", firsts[0].packed.width)) is not None:
         columns = columns.view(len(firsts), -1)
         columns[[layer.columns is None for layer in firsts]] = torch.arange(columns.shape[1]).to(columns)
-    if (static := _share(firsts, "input_range", 2 * torch.float32.itemsize)) is not None:
-        static = static.view(len(firsts), -1)
+    static = (
+        _share(firsts, "input_range", 2 * torch.float32.itemsize).view(len(firsts), -1) if layout.is_static else None
+    )
     return PackedWeight(codes, groups, channels, columns, static, layout), _share(layers, "bias", height)
 
 

@@ -14,7 +14,7 @@ from qlinear.kernels import ops, plan, reference
 from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
 from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.heuristic import choose_kernels
-from qlinear.kernels.layout import BUFFERS, PackedWeight, describe_header, pack, unpack
+from qlinear.kernels.layout import BUFFERS, KERNEL_DTYPES, PackedWeight, describe_header, pack, unpack
 from qlinear.layers.floats import float_weight
 from qlinear.layers.gradients import FrozenWeight
 from qlinear.layers.weight_view import READ_ONLY, WeightView
@@ -22,8 +22,15 @@ from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme, load_scheme
 from qlinear.weight import checked_weight, real_tensor, stored_floats
 
-KERNEL_DTYPES = (torch.bfloat16, torch.float16)
 INPUT_DTYPES = (*KERNEL_DTYPES, torch.float32, torch.float64)
+OTHER_INPUT = (
+    "the fused kernels take only bfloat16 and float16 on a CUDA GPU. Cast the model, for example with "
+    "model.to(torch.bfloat16)."
+)
+WIDE_SCALES = (
+    "a row of the layer's MXFP4 scales spans more than the kernels hold in the input's type. bfloat16 holds far more "
+    "than float16."
+)
 
 
 class QuantLinear(nn.Module):
@@ -42,6 +49,8 @@ class QuantLinear(nn.Module):
     bias: nn.Parameter | None
     # An index, since a torch.device here makes torch.compile check every guard of the enclosing module at each call.
     _planned_gpu: int | None
+    _kernel_dtypes: tuple[torch.dtype, ...]
+    _has_wide_scales: bool  # if so, those are not all. The usual call reads only this, for the same reason
 
     def __init__(self, packed: PackedWeight, scheme: Scheme, bias: Tensor | None, float_dtype: torch.dtype) -> None:
         super().__init__()
@@ -82,6 +91,7 @@ class QuantLinear(nn.Module):
         scheme: str | Scheme = "w4a16",
         *,
         g_idx: Tensor | None = None,
+        global_scale: Tensor | float | None = None,
         input_scale: Tensor | float | None = None,
         input_zero: Tensor | int | None = None,
         **options: Any,
@@ -89,20 +99,22 @@ class QuantLinear(nn.Module):
         """Packs the weight (values - zeros) * scales, on the device of `values`.
 
         Args:
-            values: [N, K], one signed code per element: int8, or float8_e4m3fn for the fp8 schemes.
+            values: [N, K], one code per element: signed int8, float8_e4m3fn for the fp8 schemes, or uint8 for FP4.
             scales: [N, groups] or [row blocks, groups], of any float type and either sign. They are never rounded.
+                Those of mxfp4 are float8_e8m0fnu, and those of nvfp4 float8_e4m3fn; or their bytes.
             zeros: signed integers or floats, shaped like `scales`.
             bias: [N], of any float type.
             scheme: a preset's name.
             g_idx: [K], the group of each column, for act-order checkpoints.
+            global_scale: for nvfp4, a number that multiplies all the scales, or one for each row.
             input_scale: one static scale for 8-bit activations. Without it, scales are dynamic.
             input_zero: the static zero point of int8 activations.
             options: such as `group_size` (-1: per channel); they override the preset's.
         """
         scheme = load_scheme(scheme, **options)
-        weight = checked_weight(values, scales, zeros, g_idx, scheme)
+        weight = checked_weight(values, scales, zeros, g_idx, scheme, global_scale)
         packed = pack(weight, scheme, checked_range(input_scale, input_zero, scheme))
-        return cls(packed, scheme, bias, weight.scales.dtype)
+        return cls(packed, scheme, bias, weight.float_dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or (dtype := x.dtype) not in INPUT_DTYPES:
@@ -148,7 +160,7 @@ class QuantLinear(nn.Module):
 
     def kernel_for(self, x: Tensor | int) -> str:
         """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""
-        if not self.codes.is_cuda or (isinstance(x, Tensor) and x.dtype not in KERNEL_DTYPES):
+        if not self.codes.is_cuda or (isinstance(x, Tensor) and x.dtype not in self._kernel_dtypes):
             return "reference"
         return plan.look_up(self._ranges(), x.numel() // self.in_features if isinstance(x, Tensor) else x).name
 
@@ -172,24 +184,23 @@ class QuantLinear(nn.Module):
         codes: Any = buffers["codes"]
         if device != codes.device:
             raise ValueError(f"the input is on {device} but the layer is on {codes.device}; move one to the other")
-        if (device.index != self._planned_gpu or x.dtype not in KERNEL_DTYPES) and not x.is_cpu and not x.is_meta:
-            if not x.is_cuda or x.dtype not in KERNEL_DTYPES:
-                self._report_reference()
+        is_usual = device.index == self._planned_gpu and x.dtype in KERNEL_DTYPES and not self._has_wide_scales
+        if not (is_usual or x.is_cpu or x.is_meta):
+            if x.is_cuda and x.dtype in KERNEL_DTYPES and device.index != self._planned_gpu:
+                self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
+            if not x.is_cuda or x.dtype not in self._kernel_dtypes:
+                self._report_reference(x.is_cuda and x.dtype in KERNEL_DTYPES)
                 return reference.linear(x, self.packed, bias)
-            self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
         groups, channels, order = buffers["groups"], buffers["channels"], buffers["columns"]
         static = buffers["input_range"]
         return ops.call(ops.linear, x, codes, groups, channels, order, static, bias, self._layout_text, self._plan)
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
-    def _report_reference(self) -> None:
+    def _report_reference(self, for_scales: bool) -> None:
         if not self._reported_reference:
             self._reported_reference = True
-            warnings.warn(
-                "qlinear: this input runs on the slow PyTorch reference, since the fused kernels take only bfloat16 "
-                "and float16 on a CUDA GPU. Cast the model, for example with model.to(torch.bfloat16).",
-                stacklevel=1,
-            )
+            cause = WIDE_SCALES if for_scales else OTHER_INPUT
+            warnings.warn(f"qlinear: this input runs on the slow PyTorch reference, since {cause}", stacklevel=1)
 
     def _checked_bias(self, bias: Tensor, device: torch.device) -> nn.Parameter:
         bias = real_tensor(bias, "bias")
@@ -215,7 +226,8 @@ class QuantLinear(nn.Module):
 
     def _make_plan(self) -> None:
         self._plan = plan.encode(self._ranges())
-        self._planned_gpu = self.codes.device.index
+        self._planned_gpu, self._kernel_dtypes = self.codes.device.index, self.packed.kernel_dtypes()
+        self._has_wide_scales = self._kernel_dtypes != KERNEL_DTYPES
         if notice := plan.notice(self._target()[0], self._layout):
             warnings.warn(notice, stacklevel=1)
         ops.await_weights(self.codes.device)
@@ -224,7 +236,7 @@ class QuantLinear(nn.Module):
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
         self._layout_text = self._layout.as_text()
         self._plan = ""
-        self._planned_gpu = None
+        self._planned_gpu, self._kernel_dtypes, self._has_wide_scales = None, KERNEL_DTYPES, False
         if self.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
                 self._make_plan()

@@ -40,13 +40,19 @@ def obstacle(layers: Sequence[Any]) -> str | None:
     packs = [layer.packed for layer in layers]
     if differ([pack.layout._replace(n=0, block_rows=_merged_block_rows(pack)) for pack in packs]):
         return "their schemes differ"
-    for name, meaning in (("columns", "column orders"), ("input_range", "static activation scales")):
-        if differ([None if (tensor := getattr(pack, name)) is None else tensor.tolist() for pack in packs]):
-            return f"their {meaning} differ"
+    if meaning := input_difference(packs):
+        return f"their {meaning} differ"
     unit = STRIP if packs[0].layout.tiled else _merged_block_rows(packs[0])
     if any(pack.layout.n % unit for pack in packs[:-1]):
         return f"their widths are not multiples of {unit}"
     return None
+
+
+def input_difference(packs: Sequence[PackedWeight]) -> str | None:
+    """What keeps these weights from sharing one prepared input."""
+    if differ([None if pack.columns is None else pack.columns.tolist() for pack in packs]):
+        return "column orders"
+    return "static activation scales" if differ([pack.static_range() for pack in packs]) else None
 
 
 def merge(layers: Sequence[Any]) -> nn.Module:

@@ -2,18 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
+from qlinear.kernels.layout import pack
 from qlinear.layers.dispatch import hook_like, hook_of, weights_present
 from qlinear.layers.floats import float_weight, weight_shape
 from qlinear.layers.linear import QuantLinear
 from qlinear.models.anatomy import joined, top_k_of
 from qlinear.models.experts import replace_experts
+from qlinear.models.fusion import sharing_global_scales
 from qlinear.models.rules import load_rules
 from qlinear.models.stacks import expert_linears, is_stacked_experts, own_copy
 from qlinear.models.targets import Selection, Target, select_layers
 from qlinear.notices import Notices, some_of
+from qlinear.quantize.fp4_rounding import peak_of
+from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
 from qlinear.weight import extremes, real_tensor
 
@@ -45,10 +50,15 @@ class Report:
 def convert_layers(model: nn.Module, selection: Selection, scheme: Scheme) -> Report:
     """Bad weights raise an error before anything is replaced. `scheme` is the usual one, for the report."""
     report = Report(scheme, skipped=selection.skipped, bytes_before=_size_in_bytes(model))
+    peaks: dict[str, float] = {}
     for target in selection.targets:
-        _check_weights(model.get_submodule(target.names[0]), target)
+        peaks |= _checked_peaks(model.get_submodule(target.names[0]), target)
+    for names in sharing_global_scales(
+        {name: choice.scheme for name, choice in selection.choices().items() if name in peaks}
+    ):
+        peaks |= dict.fromkeys(names, max(peaks[name] for name in names))
     for target in selection.targets:  # holds names, not modules, so that each float layer is freed once it is replaced
-        _convert(model, target)
+        _convert(model, target, peaks)
         report.converted += [joined(name, part) for name in target.names for part in target.choices]
 
     floats = sum(parameter.numel() for parameter in model.parameters())
@@ -87,29 +97,39 @@ def _layers_in(module: nn.Module) -> Mapping[str, nn.Module]:
     return expert_linears(module) if is_stacked_experts(module) else {"": module}
 
 
-def _check_weights(module: nn.Module, target: Target) -> None:
+def _checked_peaks(module: nn.Module, target: Target) -> dict[str, float]:
+    """The largest magnitude in each weight, by the layer's full name."""
+    peaks = {}
     with weights_present(module):
         layers = _layers_in(module)
         for part in target.choices:
             try:
-                float_weight(layer := layers[part])
+                peaks[joined(target.names[0], part)] = peak_of(float_weight(layer := layers[part]))
                 if layer.bias is not None and not real_tensor(layer.bias, "the bias").isfinite().all():  # type: ignore[arg-type]
                     raise ValueError("the bias holds NaN or infinity")
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{joined(target.names[0], part)}: {error}. Nothing was converted") from None
+    return peaks
 
 
-def _convert(model: nn.Module, target: Target) -> None:
+def _convert(model: nn.Module, target: Target, peaks: Mapping[str, float]) -> None:
     module, layers = model.get_submodule(target.names[0]), dict[str, nn.Module]()
     with weights_present(module):
         for part, layer in _layers_in(module).items():
             choice = target.choices.get(part)
-            layers[part] = own_copy(layer) if choice is None else QuantLinear.from_float(layer, choice.scheme)
+            peak = peaks.get(joined(target.names[0], part))
+            layers[part] = own_copy(layer) if choice is None else _quantized(layer, choice.scheme, peak)
     for layer in layers.values() if (hook := hook_of(module)) else ():
         hook_like(layer, hook, hook.offload)
     new = layers[""] if "" in layers else replace_experts(model, target.names[0], layers)
     for name in target.names:
         model.set_submodule(name, new)
+
+
+def _quantized(linear: Any, scheme: Scheme, peak: float | None) -> QuantLinear:
+    weight = float_weight(linear)
+    packed = pack(quantize_weight(weight, scheme, peak=peak), scheme)
+    return QuantLinear(packed, scheme, linear.bias, weight.dtype).train(linear.training)
 
 
 def _size_in_bytes(model: nn.Module) -> int:

@@ -16,6 +16,7 @@ from qlinear.plain import PlainLayer
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
+from qlinear.weight import QuantizedWeight
 
 FEW_TOKENS = 256  # too few to show an expert's range
 
@@ -24,6 +25,11 @@ class Target(NamedTuple):
     scheme: Scheme
     static: bool  # whether it gets a static activation range
     dtype: torch.dtype  # of the stored weight
+    peak: float | None = None  # of all the weights that share its global scale
+
+    def quantize(self, weight: Tensor, solver: Solver | None = None) -> QuantizedWeight:
+        quantize = solver.quantize if solver else quantize_weight
+        return quantize(weight, self.scheme, like=self.dtype, peak=self.peak)
 
 
 class Result(NamedTuple):
@@ -62,7 +68,7 @@ class _EnoughError(Exception):
 
 
 def round_layer(weight: Tensor, target: Target) -> Result:
-    quantized = quantize_weight(weight, target.scheme, like=target.dtype)
+    quantized = target.quantize(weight)
     return Result(PlainLayer.from_scheme(quantized, target.scheme), _weight_error(weight, quantized.dequantize()))
 
 
@@ -88,9 +94,7 @@ def calibrate_block(
 def _calibrate_layer(layer: Any, target: Target, solver: Solver | None, extent: Tensor) -> Result:
     """Leaves `layer` computing what the quantized one will. Without a solver, its weight is rounded."""
     weight, scheme = float_weight(layer), target.scheme
-    quantized = (
-        solver.quantize(weight, scheme, target.dtype) if solver else quantize_weight(weight, scheme, like=target.dtype)
-    )
+    quantized = target.quantize(weight, solver)
     dynamic, effective = activations_of(scheme), quantized.dequantize()
     static = dynamic.covering(*extent.tolist()) if dynamic and target.static else None
     plain = PlainLayer.from_scheme(quantized, scheme, static)

@@ -39,7 +39,8 @@ def convert(
 
     def write(writer: Writer | None) -> Written:
         stream = tensors(writer, notices := Notices(match.notices))
-        written = rewrite(source, target, overwrite, writer, match.layers, match.found, stream, (), notices)
+        kinds = {name: layer.recipe.kind for name, layer in match.layers.items()}
+        written = rewrite(source, target, overwrite, writer, kinds, match.found, stream, (), notices)
         notices.warn()
         return written
 

@@ -39,6 +39,9 @@ def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: boo
         entry = match.files.entries[stored]
         if part is None and entry.shape != module.weight.shape:  # a single expert's is known only now
             raise match.files.error(stored, f"is {entry}, but the config calls for {list(module.weight.shape)}")
+        if choice.scheme.weights.is_fp4 and k % choice.scheme.group_size:
+            skipped[name] = f"files in {choice.scheme.name} need K to be a multiple of {choice.scheme.group_size}"
+            continue
         scheme = _in_whole_groups(choice.scheme, k, name, plan.notices)
         static = choice.is_static(calibrated) and not outside
         plan.layers[name] = LayerSummary(Target(scheme, static, DTYPES[entry.dtype]), n, k, is_conv1d(module))

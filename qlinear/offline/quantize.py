@@ -13,11 +13,14 @@ from qlinear.checkpoints.folders import check_target
 from qlinear.checkpoints.read import refuse_adapter
 from qlinear.corpus.windows import Calibration, calibration_windows
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
+from qlinear.formats.gpt_oss import GptOssWriter
 from qlinear.hf.companions import has_tokenizer
+from qlinear.hf.gpt_oss import fits_own_format
 from qlinear.hf.names import SaveNames
 from qlinear.hf.survey import Survey, survey
 from qlinear.hf.tokenizer import load_tokenizer
 from qlinear.kernels.tiling import channel_exponents
+from qlinear.models.fusion import sharing_global_scales
 from qlinear.models.rules import Patterns, load_rules
 from qlinear.offline.block import Result, round_layer
 from qlinear.offline.calibrate import calibrated_layers
@@ -26,6 +29,7 @@ from qlinear.offline.rewrite import rewrite
 from qlinear.offline.serving import vllm_obstacles
 from qlinear.offline.source import FloatSource, block_of
 from qlinear.offline.summary import Summary
+from qlinear.quantize.fp4_rounding import peak_of
 
 
 @torch.no_grad()
@@ -76,14 +80,18 @@ def quantize_checkpoint(
         return plan
 
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    writer, names = CompressedTensorsWriter(), SaveNames(found.model, source.whole)
+    kinds = {name: layer.target.scheme.weights for name, layer in plan.layers.items()}
+    writer = GptOssWriter() if fits_own_format(found.model, kinds) else CompressedTensorsWriter()
+    names = SaveNames(found.model, source.whole)
     replaced, float_experts = _replaced(found.model, source, plan)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         results = _results(found, source, plan, windows, device)
         for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
             plan.layers[name].weight_error, plan.layers[name].output_error = result.weight_error, result.output_error
-            if not result.layer.is_blockwise:  # raises for weights too large to load again
+            if (
+                result.layer.kind.is_integer and not result.layer.is_blockwise
+            ):  # raises for weights too large to load again
                 channel_exponents(result.layer.weight.scales, result.layer.weight.zeros, result.layer.kind.bits)
             yield from writer.write(names.stored(name), result.layer).items()
         for name in float_experts:
@@ -91,7 +99,7 @@ def quantize_checkpoint(
             yield f"{names.stored(module)}.{role}", source.read(name)
 
     plan.bytes_after, plan.left = rewrite(
-        found, target, overwrite, writer, plan.layers, source.whole, tensors(), replaced, plan.notices
+        found, target, overwrite, writer, kinds, source.whole, tensors(), replaced, plan.notices
     )
     plan.vllm = vllm_obstacles(found, plan.layers)  # a layer may have been left without its static scale
     plan.written, plan.has_tokenizer = str(target), has_tokenizer(target)
@@ -116,6 +124,9 @@ def _results(
     found: Survey, source: FloatSource, plan: Summary, windows: Tensor | None, device: torch.device
 ) -> Iterator[tuple[str, Result]]:
     waiting = {name: layer.target for name, layer in plan.layers.items()}
+    for names in sharing_global_scales({name: target.scheme for name, target in waiting.items()}):
+        peak = max(peak_of(source.read(f"{name}.weight")) for name in names)
+        waiting |= {name: waiting[name]._replace(peak=peak) for name in names}
 
     def weight_of(name: str) -> Tensor:
         weight = source.read(f"{name}.weight").to(device)

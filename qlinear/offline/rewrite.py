@@ -18,10 +18,12 @@ from qlinear.formats.kv_cache import KvCache
 from qlinear.formats.settings import CheckpointError
 from qlinear.hf.companions import MODEL_CARD, copy_companions, drop_local_paths, has_tokenizer, needed_files
 from qlinear.hf.describe import quantization_settings
+from qlinear.hf.gpt_oss import in_stacks
 from qlinear.hf.match import Match, has_stand_in, quantized_prefixes
 from qlinear.hf.portability import as_single_experts, restacked
 from qlinear.hf.survey import Survey
 from qlinear.notices import Notices
+from qlinear.number_types import Number
 
 
 class Written(NamedTuple):
@@ -34,13 +36,13 @@ def rewrite(
     target: Path,
     overwrite: bool,
     writer: Writer | None,
-    layers: Collection[str],
+    layers: Mapping[str, Number],
     in_files: Mapping[str, str],
     tensors: Iterable[tuple[str, Tensor]],
     replaced: Collection[str],
     notices: Notices,
 ) -> Written:
-    """`tensors` yields the quantized `layers`, and whatever else stands in for the stored floats in `replaced`."""
+    """`tensors` yields the `layers`, of those types, and whatever else stands in for the floats in `replaced`."""
     checkpoint, model, match = source
     for stored in match.floats.values():  # now, and not after hours of work
         match.read_finite(stored)
@@ -66,7 +68,7 @@ def rewrite(
     with staged(target, outdated) as folder:
         left = copy_companions(checkpoint, folder)  # first, so that a failure here costs no work
         _keep_model_card(target, folder, left)
-        sizes = write_shards(folder, everything())
+        sizes = write_shards(folder, in_stacks(writer, model, layers, everything()))
         settings = quantization_settings(model, writer, layers, sizes, kv_cache, in_files, unused)
         config = copy.deepcopy(checkpoint.config.values)
         # The text class of a multimodal model reads only its own part.
@@ -129,6 +131,8 @@ def _possible_sizes(module: StoredModule) -> list[tuple[int, ...]]:
         sizes = [module.read("header", CPU).flatten().tolist()[1:3]]
     elif module.entry("weight_shape"):
         sizes = [module.read("weight_shape", CPU).flatten().tolist()]
+    elif (pairs := module.entry("weight_packed") or module.entry("weight")) and pairs.dtype == "U8":
+        sizes = [[*pairs.shape[:1], *(2 * columns for columns in pairs.shape[1:])]]
     elif (words := module.entry("qweight")) and (scales := module.entry("scales")):
         sizes = [[*scales.shape[1:], rows * per_word] for rows in words.shape[:1] for per_word in (8, 4, 1)]
     else:

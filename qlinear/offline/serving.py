@@ -5,24 +5,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from qlinear.hf.describe import float_layers
+from qlinear.hf.gpt_oss import fits_own_format
 from qlinear.hf.survey import Survey
+from qlinear.models.fusion import fused_layers
 from qlinear.notices import Notices
 from qlinear.number_types import Number
 from qlinear.offline.summary import LayerSummary
 from qlinear.scheme import ALL
 
-FUSED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "gate_up", "up_proj": "gate_up"}
 EXPERTS = re.compile(r".*\bexperts(?=\.\d+\.)")
 
 
 def vllm_obstacles(survey: Survey, layers: Mapping[str, LayerSummary]) -> Notices:
     found = Notices()
-    fused: dict[tuple[str, str], list[str]] = defaultdict(list)
+    every_layer = (*layers, *float_layers(survey.model, layers))
     stacks: dict[str, list[str]] = defaultdict(list)
-    for name in (*layers, *float_layers(survey.model, layers)):
-        parent, _, leaf = name.rpartition(".")
-        if leaf in FUSED:
-            fused[parent, FUSED[leaf]].append(name)
+    for name in every_layer:
         if stack := EXPERTS.match(name):
             stacks[stack[0]].append(name)
 
@@ -32,14 +30,19 @@ def vllm_obstacles(survey: Survey, layers: Mapping[str, LayerSummary]) -> Notice
     for name, layer in layers.items():
         for obstacle in _obstacles(layer):
             found.add(obstacle, name)
-    for parts in fused.values():
+    for parts in fused_layers(every_layer):
         if differ(parts):
             found.add("it fuses q/k/v and gate/up, so the parts need one scheme", parts[0])
-        elif len(parts) > 1 and parts[0] in layers and layers[parts[0]].target.scheme.block_rows == ALL:
+        elif parts[0] in layers and layers[parts[0]].target.scheme.block_rows == ALL:
             found.add("it rounds weights with one scale again where it fuses them", parts[0])
     for name, parts in stacks.items():
         if differ(parts):
             found.add("it stacks a block's experts, so all need one scheme and group size, static or not alike", name)
+    kinds = {name: layer.target.scheme.weights for name, layer in layers.items()}
+    if survey.model.config.model_type == "gpt_oss" and not fits_own_format(survey.model, kinds):
+        found.add(
+            "it reads gpt-oss only in its own format, which --config mxfp4 --skip self_attn gives", next(iter(layers))
+        )
     quantized = {name.rsplit(".", 2)[0] for name in layers}
     for floats in sorted({name.rpartition(".")[0] for name, _ in survey.match.slices} - quantized):
         found.add(
@@ -51,7 +54,7 @@ def vllm_obstacles(survey: Survey, layers: Mapping[str, LayerSummary]) -> Notice
 
 
 def _obstacles(layer: LayerSummary) -> Iterator[str]:
-    (scheme, static, _), n, k = layer.target, layer.n, layer.k
+    (scheme, static, *_), n, k = layer.target, layer.n, layer.k
     if scheme.activation_scope == "group" and k % 128:
         yield "its activation groups need K to be a multiple of 128"
     if scheme.is_blockwise and scheme.group_size != ALL and (scheme.weights, scheme.block_rows) != (Number.E4M3, 128):

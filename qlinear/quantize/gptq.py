@@ -45,17 +45,17 @@ class Solver:
         self._factor = _inverse_factor(moments.hessian[self._order][:, self._order] / size, damping)
         self._size = size
 
-    def quantize(self, weight: Tensor, scheme: Scheme, like: torch.dtype) -> QuantizedWeight:
+    def quantize(self, weight: Tensor, scheme: Scheme, like: torch.dtype, peak: float | None = None) -> QuantizedWeight:
         """Groups are fixed beforehand, in the weight's own column order, so the result needs no g_idx."""
         order, factor, target = self._order, self._factor, weight.float()
         if self._moments.drift is not None:
             shift = (target @ self._moments.drift)[:, order] @ factor.T @ factor
             target = target.index_add(1, order, shift, alpha=CATCH_UP / self._size)
-        grid = quantize_weight(target, scheme, self._importance, like)
-        scales = grid.spread(grid.scales).expand_as(target).T[order]
+        grid = quantize_weight(target, scheme, self._importance, like, peak)
+        scales = grid.spread(grid.full_scales).expand_as(target).T[order]
         zeros = None if grid.zeros is None else grid.spread(grid.zeros).expand_as(target).T[order]
         codes = _round_in_turn(target.T[order], scales, zeros, factor, scheme)
-        return replace(grid, values=codes[order.argsort()].T.contiguous().to(grid.values.dtype))
+        return replace(grid, values=scheme.weights.codes_of(codes[order.argsort()].T.contiguous()))
 
     def output_error(self, weight: Tensor, quantized: Tensor) -> float:
         """Relative L2 distance between the two weights' outputs, on the calibration tokens."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlinear.number_types import Number
+from qlinear.quantize.fp4_rounding import quantize_to_fp4
 from qlinear.scheme import ALL, Scheme
 from qlinear.weight import QuantizedWeight
 
@@ -16,12 +17,19 @@ CLIPPED_STEPS = (0.0, 0.75, 1.5, 2.25)  # how much of a group's range lies beyon
 
 
 def quantize_weight(
-    weight: Tensor, scheme: Scheme, importance: Tensor | None = None, like: torch.dtype | None = None
+    weight: Tensor,
+    scheme: Scheme,
+    importance: Tensor | None = None,
+    like: torch.dtype | None = None,
+    peak: float | None = None,
 ) -> QuantizedWeight:
     """`weight` is [N, K] and finite, and `importance` weighs each column's squared error.
 
     Integer codes get fp16 scales from an fp16 weight (or one that was, as `like` says), and bf16 ones otherwise.
+    `peak` is the largest magnitude among all the weights that share this one's global scale.
     """
+    if scheme.weights.is_fp4:
+        return quantize_to_fp4(weight, scheme.weights, importance, peak)
     k = weight.shape[1]
     group_size = k if scheme.group_size == ALL else scheme.group_size
     if scheme.is_blockwise:

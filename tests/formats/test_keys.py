@@ -120,7 +120,7 @@ def test_an_unknown_key_in_a_side_file_is_refused(read, kind):
         (ct_config(), ct_config(actorder="random"), "weights.actorder"),
         (ct_config(), ct_config(sub_block_structure=[1, 32]), "weights.sub_block_structure"),
         (ct_config(), ct_config(TOKEN | {"scale_dtype": "torch.uint8"}), "input_activations.scale_dtype"),
-        (ct_config(), {"config_groups": {"NVFP4": ["Linear"]}}, "config_groups.NVFP4"),
+        (ct_config(), {"config_groups": {"MXFP8": ["Linear"]}}, "config_groups.MXFP8"),
     ],
 )
 def test_values_that_change_the_maths_are_refused_in_either_file(read, settings, change, named):

@@ -14,7 +14,7 @@ from helpers import SCHEMES, make_case
 from qlinear import QuantLinear
 from qlinear.checkpoints.files import TensorFiles
 from qlinear.checkpoints.packed import PackedLayer, packed_settings
-from qlinear.checkpoints.registry import SAVE_FORMATS, reader_for, stored_tensors, write_in
+from qlinear.checkpoints.registry import WRITERS, reader_for, stored_tensors, write_in
 from qlinear.checkpoints.source import LayerSource
 from qlinear.checkpoints.write import write_shards
 from qlinear.formats.base import StoredModule, UnfitError
@@ -65,7 +65,7 @@ def layers(draw):
 @given(layers())
 def test_a_layer_comes_back_exactly_or_is_refused(layer):
     x = torch.randn(3, layer.in_features)
-    for save_format in SAVE_FORMATS:
+    for save_format in WRITERS:
         try:
             tensors, config = write(layer, save_format)
         except UnfitError:
@@ -89,6 +89,10 @@ def test_the_real_package_reads_the_same_weights(layer):
         return
     scheme = compressed_tensors.QuantizationConfig.model_validate(config).config_groups["group_0"]
     state = {name.removeprefix("layer."): tensor for name, tensor in tensors.items()}
+    if layer.scheme.weights.is_fp4:  # which it expands to bf16
+        compressor = compressed_tensors.BaseCompressor.get_value_from_registry(config["format"])
+        assert torch.equal(compressor.decompress(state, scheme)["weight"], layer.dequantize().bfloat16())
+        return
     state["weight_scale"] = state["weight_scale"].float()  # or it would round the product to the scales' type
     compressor = compressed_tensors.BaseCompressor.get_value_from_registry(config["format"])
     assert torch.equal(compressor.decompress(state, scheme)["weight"], layer.dequantize())
@@ -97,18 +101,21 @@ def test_the_real_package_reads_the_same_weights(layer):
 @pytest.mark.parametrize(
     ("k", "options", "formats"),
     [
-        (256, {}, SAVE_FORMATS),
-        (192, {"zeros": torch.int8}, SAVE_FORMATS),  # in groups of 64
+        (256, {}, ("compressed-tensors", "gptq", "packed")),
+        (192, {"zeros": torch.int8}, ("compressed-tensors", "gptq", "packed")),  # in groups of 64
         (200, {}, ("gptq", "packed")),
         (256, {"act_order": True, "zeros": torch.int8}, ("gptq", "packed")),
         (256, {"act_order": True, "scheme": "w4a8-fp8"}, ("packed",)),
         (256, {"zeros": torch.float16}, ("packed",)),
+        (96, {"scheme": "mxfp4"}, ("compressed-tensors", "mxfp4", "modelopt", "packed")),
+        (96, {"scheme": "nvfp4"}, ("modelopt", "packed")),  # whose global scale multiplies
+        (100, {"scheme": "mxfp4"}, ("packed",)),
         (200, {"scheme": "fp8-block"}, ("compressed-tensors", "packed")),
     ],
 )
 def test_which_formats_hold_what(k, options, formats):
     layer = make_case(64, k, "cpu", **options).layer
-    for save_format in SAVE_FORMATS:
+    for save_format in WRITERS:
         if save_format in formats:
             assert write(layer, save_format)[0]
         else:

@@ -197,10 +197,10 @@ def test_no_float_copy_is_ever_whole(tmp_path, monkeypatch):
     float_model(num_hidden_layers=4).save_pretrained(tmp_path)
     counts, quantize = [], fill.quantize_weight
 
-    def counting(weight, scheme):
+    def counting(weight, scheme, **options):
         alive = (one for one in gc.get_objects() if type(one) in (torch.Tensor, nn.Parameter) and not one.is_meta)
         counts.append(len({one.data_ptr() for one in alive if one.shape == (192, 128) and one.dtype == torch.float16}))
-        return quantize(weight, scheme)
+        return quantize(weight, scheme, **options)
 
     monkeypatch.setattr(fill, "quantize_weight", counting)
     gc.collect()

@@ -26,6 +26,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         (5, 136, 2500, BF16, {"scheme": "fp8-block", "bias": BF16}),
         (35, 33, 300, FP16, {"scheme": "fp8-tensor"}),
         (3, 41, 2500, BF16, {"scheme": "w8a8-int8", "symmetric_activations": False}),
+        (5, 41, 4300, BF16, {"scheme": "mxfp4", "bias": BF16}),
+        (37, 73, 1061, FP16, {"scheme": "nvfp4"}),
     ],
 )
 def test_edges(m, n, k, dtype, options):
@@ -52,7 +54,14 @@ def test_an_sm_takes_tile_after_tile(scheme):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("scheme", "gate"),
-    [("w4a16", {}), ("w4a8-int8", {"order": "ungated"}), ("fp8-block", {"weighs_inputs": True}), ("fp8-tensor", {})],
+    [
+        ("w4a16", {}),
+        ("w4a8-int8", {"order": "ungated"}),
+        ("fp8-block", {"weighs_inputs": True}),
+        ("fp8-tensor", {}),
+        ("mxfp4", {}),
+        ("nvfp4", {}),
+    ],
 )
 def test_edges_of_experts(scheme, gate):
     block = Block.random(scheme, 3, 203 if gate else 200, 77, "cuda", gate, bias=FP32)

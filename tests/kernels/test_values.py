@@ -154,37 +154,38 @@ def test_huge_sizes(variant, m, n):
     torch.cuda.empty_cache()
 
 
-def test_the_scales_dtype_does_not_change_the_output(device, dtype, scheme):
+def test_the_scales_dtype_does_not_change_the_output(device, dtype, float_scaled):
     x = torch.randn(40, 256, device=device, dtype=dtype)
     layers = [
-        constant_layer(64, 256, -5, torch.full((2,), 2**-7, dtype=kind), device, scheme) for kind in (FP32, BF16, FP16)
+        constant_layer(64, 256, -5, torch.full((2,), 2**-7, dtype=kind), device, float_scaled)
+        for kind in (FP32, BF16, FP16)
     ]
     for kernel, *_ in zip(*map(every_instance, layers), strict=True):
         assert torch.equal(layers[0](x), layers[1](x)) and torch.equal(layers[0](x), layers[2](x)), kernel
 
 
-def test_negative_scales(device, dtype, scheme):
-    layer = constant_layer(128, 256, 1, torch.tensor([0.5, -0.25], dtype=dtype), device, scheme)
+def test_negative_scales(device, dtype, float_scaled):
+    layer = constant_layer(128, 256, 1, torch.tensor([0.5, -0.25], dtype=dtype), device, float_scaled)
     for kernel in every_instance(layer):
         assert (layer(torch.ones(3, 256, device=device, dtype=dtype)) == 32).all(), kernel
 
 
 @pytest.mark.parametrize("m", [1, 200])
-def test_bias_order(device, dtype, scheme, m):
+def test_bias_order(device, dtype, float_scaled, m):
     bias = torch.arange(128, device=device, dtype=dtype)
-    layer = constant_layer(128, 256, 3, torch.ones(2), device, scheme, bias=bias)
+    layer = constant_layer(128, 256, 3, torch.ones(2), device, float_scaled, bias=bias)
     for kernel in every_instance(layer):
         assert (layer(torch.zeros(m, 256, device=device, dtype=dtype)) == bias).all(), kernel
 
 
-def test_sums_may_pass_the_fp16_range(device, scheme):
-    layer = constant_layer(32, 4096, 7, torch.tensor([2**-10], dtype=FP16), device, scheme)
+def test_sums_may_pass_the_fp16_range(device, float_scaled):
+    layer = constant_layer(32, 4096, 7, torch.tensor([2**-10], dtype=FP16), device, float_scaled)
     for kernel in every_instance(layer):
         assert (layer(torch.full((2, 4096), 16, device=device, dtype=FP16)) == 448).all(), kernel
 
 
-def test_bf16_never_passes_through_fp16(device, scheme):
-    layer = constant_layer(32, 128, 1, torch.tensor([0.5], dtype=FP16), device, scheme)
+def test_bf16_never_passes_through_fp16(device, float_scaled):
+    layer = constant_layer(32, 128, 1, torch.tensor([0.5], dtype=FP16), device, float_scaled)
     x = torch.zeros(2, 128, device=device, dtype=BF16)
     x[:, 5] = 2**17
     for kernel in every_instance(layer):

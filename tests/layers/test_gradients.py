@@ -60,7 +60,7 @@ def test_no_float_weight_is_kept_or_ever_whole(device, scheme, compiled, monkeyp
     x = torch.randn(2, 256, device=device, dtype=BF16, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
         loss = run(x).sum()
-    assert {one.data_ptr() for one in saved} == {layer.codes.data_ptr(), layer.groups.data_ptr()}
+    assert {one.data_ptr() for one in saved} <= {one.data_ptr() for one in layer.buffers()} and saved
     with LargestTensor() as largest:
         loss.backward()
     assert 0 < largest.size <= 4 * gradients.CHUNK_ELEMENTS

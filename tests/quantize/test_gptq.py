@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from qlinear.activations import activations_of
+from qlinear.number_types import decode
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import load_scheme, presets
@@ -28,7 +29,7 @@ def test_it_beats_rounding_on_tokens_that_it_has_not_seen(device, name):
     errors = [(unseen @ (one.dequantize() - weight).T).norm() for one in (quantized, quantize_weight(weight, scheme))]
     low, high = scheme.weights.low, scheme.weights.high
     assert errors[0] < 0.7 * errors[1]
-    assert quantized.g_idx is None and low <= quantized.values.float().min() <= quantized.values.float().max() <= high
+    assert quantized.g_idx is None and low <= decode(quantized.values).min() <= decode(quantized.values).max() <= high
 
 
 def test_it_makes_up_for_error_in_its_input():
