@@ -88,7 +88,8 @@ class Case:
 def fp4_weight(values, scales, global_scale=None):
     """In float64. `scales` are e4m3, or e8m0 as bytes."""
     is_mx = scales.dtype == torch.uint8
-    steps = 2.0 ** (scales.double() - 127) if is_mx else scales.double() * (global_scale or 1.0)
+    powers = torch.tensor([2.0**i for i in range(-127, 129)], dtype=torch.float64)  # a GPU's pow is not exact
+    steps = powers.to(scales.device)[scales.long()] if is_mx else scales.double() * (global_scale or 1.0)
     table = torch.tensor(E2M1, dtype=torch.float64, device=values.device)
     return table[values.long()] * steps.repeat_interleave(32 if is_mx else 16, 1)[:, : values.shape[1]]
 
