@@ -90,6 +90,11 @@ def summarized(speeds: Sequence[float]) -> str:
     return f"{geometric_mean(speeds):.2f} ({min(speeds):.2f})"
 
 
+def show_regimes(title: str, cells: list[Cell]) -> None:
+    rows = [[f"`{scheme}`", *map(mean_and_worst, by_regime(own))] for scheme, own in by_scheme(cells).items()]
+    show(title, ["Scheme", *REGIMES], rows)
+
+
 def show_tables(main: list[Cell], spaced: list[Cell], others: list[Cell]) -> None:
     heading = ["Scheme", "Decode", "Decode, spaced", "Batch", "Prefill"]
     columns = {}
@@ -104,8 +109,7 @@ def show_tables(main: list[Cell], spaced: list[Cell], others: list[Cell]) -> Non
     ):
         means = {name: [geometric_mean(map(measure, cells)) for cells in groups] for name, groups in columns.items()}
         show(title, heading, [[name, *(f"{mean:{form}}" for mean in row)] for name, row in means.items()])
-    rows = [[f"`{scheme}`", *map(mean_and_worst, by_regime(cells))] for scheme, cells in by_scheme(others).items()]
-    show("On other shapes", ["Scheme", *REGIMES], rows)
+    show_regimes("On other shapes", others)
     for title, cells in (("Lost cells", main), ("Lost cells, spaced", spaced), ("Lost cells, other shapes", others)):
         show(title, ["Scheme", "N x K", "M (speed)", "To"], lost_cells(cells))
 
@@ -154,7 +158,9 @@ def draw(cells: Sequence[Cell]) -> Figure:
 def main() -> None:
     cells = read("race-h100.json")
     show_tables(cells, read("race-spaced-h100.json"), read("race-other-shapes-h100.json"))
+    show_regimes("FP4", read("race-fp4-h200.json"))
     show_experts("Experts", "experts-h200.json")
+    show_experts("Experts in FP4", "experts-fp4-h200.json")
     show_experts("Experts of other shapes", "experts-other-shapes-h200.json")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "race"}):  # small, and the same file for the same results
         draw(cells).savefig(CHART, metadata={"Date": None})
