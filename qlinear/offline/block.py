@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qlinear.activations import activations_of
 from qlinear.layers.experts import QuantExperts
 from qlinear.layers.floats import float_weight, is_conv1d
+from qlinear.number_types import Number
 from qlinear.plain import PlainLayer
 from qlinear.quantize.gptq import Moments, Solver
 from qlinear.quantize.rounding import quantize_weight
@@ -78,7 +79,10 @@ def calibrate_block(
     """Yields each target, by its name within the block. Afterwards the batches hold the block's outputs."""
     twin, waiting = copy.deepcopy(block), dict(targets)
     for stage, routed in _stages(twin, targets, batches[0]):
-        for names, moments, extent in (_routed_moments if routed else _moments)(block, twin, stage, batches):
+        # A power of two as the scale misses outlying weights, and making up for that on a few tokens spoils the rest.
+        caps_tokens = any(targets[name].scheme.weights is Number.MXFP4 for name in stage)
+        gather = _routed_moments if routed else _moments
+        for names, moments, extent in gather(block, twin, stage, batches, caps_tokens):
             if not extent.isfinite().all() or (moments and not moments.hessian.isfinite().all()):
                 raise ValueError(f"the calibration text gives NaN or infinity at the input of {names[0]}")
             solver = Solver(moments) if moments else None
@@ -122,7 +126,7 @@ def _stages(block: nn.Module, names: Iterable[str], batch: Batch) -> list[tuple[
 
 
 def _moments(
-    block: nn.Module, twin: nn.Module, stage: list[str], batches: Sequence[Batch]
+    block: nn.Module, twin: nn.Module, stage: list[str], batches: Sequence[Batch], caps_tokens: bool
 ) -> Iterator[tuple[list[str], Moments, Tensor]]:
     """The layers, the moments of their common input, and its least and greatest value."""
 
@@ -141,7 +145,7 @@ def _moments(
     for batch in batches:
         if (x := input_in(twin, batch.actual, batch)) is not None and x.numel():
             exact = input_in(block, batch.exact, batch)
-            moments = moments or Moments(x.shape[-1], x.device)
+            moments = moments or Moments(x.shape[-1], x.device, caps_tokens)
             # Behind a router, the two models may send different tokens.
             aligned = (
                 exact is not None
@@ -155,7 +159,7 @@ def _moments(
 
 
 def _routed_moments(
-    block: nn.Module, twin: nn.Module, stage: list[str], batches: Sequence[Batch]
+    block: nn.Module, twin: nn.Module, stage: list[str], batches: Sequence[Batch], caps_tokens: bool
 ) -> Iterator[tuple[list[str], Moments | None, Tensor]]:
     """Keeps the experts' inputs, which take far less room than a Hessian for each.
 
@@ -176,7 +180,7 @@ def _routed_moments(
             yield names, None, widest
             continue
         x = torch.cat(parts)
-        moments = Moments(x.shape[-1], x.device)
+        moments = Moments(x.shape[-1], x.device, caps_tokens)
         moments.add(x)
         yield names, moments, widest if len(x) < FEW_TOKENS else torch.stack(x.aminmax())
 

@@ -12,23 +12,30 @@ from qlinear.weight import QuantizedWeight
 DAMPING = 0.01  # of the Hessian's mean diagonal
 SPARSE_DAMPING = 0.1  # the same, per column and token: with few tokens, the Hessian deserves less trust
 CATCH_UP = 0.5  # how far a weight moves to cancel the error that earlier layers have put into its input
+TOKEN_CAP = 3.0  # times the median norm
 BLOCK = 128  # columns between updates of all the rest
 
 
 class Moments:
     """Sums over the tokens that reach a layer. X is its input in the partly quantized model, and F in the float one."""
 
-    def __init__(self, k: int, device: torch.device) -> None:
-        self.tokens = 0
+    def __init__(self, k: int, device: torch.device, caps_tokens: bool = False) -> None:
+        """With `caps_tokens`, one that is far larger than most counts as if it were not. Such is a sequence's first
+        token in some layers, where it would outweigh all the others together."""
+        self.tokens, self._caps_tokens = 0, caps_tokens
         self.hessian = torch.zeros(k, k, device=device)  # X'X
         self.drift: Tensor | None = None  # (F - X)'X
 
     def add(self, x: Tensor, in_float_model: Tensor | None = None) -> None:
-        x = x.reshape(-1, x.shape[-1]).float()
+        weighted = x = x.reshape(-1, x.shape[-1]).float()
+        if self._caps_tokens:
+            norms = x.norm(dim=1, keepdim=True)
+            cap = TOKEN_CAP * norms.where(norms > 0, torch.nan).nanmedian()
+            weighted = x * (cap / norms).where(norms > cap, 1) ** 2
         self.tokens += len(x)
-        self.hessian.addmm_(x.T, x)
+        self.hessian.addmm_(x.T, weighted)
         if in_float_model is not None:
-            drift = (in_float_model.reshape(x.shape) - x).T @ x
+            drift = (in_float_model.reshape(x.shape) - x).T @ weighted
             self.drift = drift if self.drift is None else self.drift.add_(drift)
 
 

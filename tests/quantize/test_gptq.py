@@ -64,3 +64,13 @@ def test_static_ranges_cover_what_was_seen():
     assert activations_of(load_scheme("w8a8-int8")).covering(-1, 254) == (2, 0)
     assert activations_of(load_scheme("w8a8-int8", symmetric_activations=False)).covering(-10, 500) == (2, -123)
     assert activations_of(load_scheme("fp8-tensor")).covering(0, 0).scale > 0
+
+
+def test_a_huge_token_can_be_kept_from_spoiling_the_others():
+    x, weight, scheme = correlated(2000, "cpu"), torch.randn(N, K), load_scheme("mxfp4")
+    with_huge = torch.cat([3000 * correlated(4, "cpu"), torch.zeros(3000, K), x])
+    errors = []
+    for tokens, caps_tokens in ((x, False), (with_huge, True), (with_huge, False)):
+        (moments := Moments(K, x.device, caps_tokens)).add(tokens)
+        errors.append((x @ (Solver(moments).quantize(weight, scheme, torch.bfloat16).dequantize() - weight).T).norm())
+    assert errors[1] < 1.05 * errors[0] < 0.8 * errors[2]
