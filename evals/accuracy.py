@@ -12,8 +12,6 @@ import transformers
 from torch import Tensor
 
 import qlinear
-from qlinear.acceleration.eligibility import architecture_obstacle, modules_obstacle
-from qlinear.acceleration.patches import Patches
 from qlinear.evaluate.divergence import divergence, logits_of
 from qlinear.evaluate.local_tasks import TASKS, data_file
 from qlinear.evaluate.run import run_harness
@@ -56,9 +54,8 @@ def on_gpu(checkpoint: str | Path, windows: list[list[int]], original: list[Tens
         "gpu_kl": divergence(original, logits_of(model, windows)).kl,
         "layer_error": layer_error(model, windows[0]),
     }
-    if not (architecture_obstacle(model) or modules_obstacle(model) or Patches(model).obstacle):
-        qlinear.accelerate(model)
-        found["accelerated_kl"] = divergence(original, (decoded_logits(model, one) for one in windows)).kl
+    qlinear.accelerate(model)
+    found["accelerated_kl"] = divergence(original, (decoded_logits(model, one) for one in windows)).kl
     return found
 
 

@@ -1,6 +1,7 @@
 """Whole-model speed through `generate`, on random weights, and what one eager call of a layer costs."""
 
 import argparse
+import copy
 import functools
 import gc
 import json
@@ -18,17 +19,16 @@ from evals.loading import SIZES
 from evals.turns import medians_in_turns
 from qlinear.bench.timing import random_linear
 
-MODELS = {
-    "llama-8b": SIZES | {"num_hidden_layers": 32},
-    "smollm2-135m": {
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_hidden_layers": 30,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-        "vocab_size": 49152,
-    },
+MODELS: dict[str, dict[str, Any]] = {  # what differs from the defaults of each type's config
+    "llama-8b": SIZES | {"model_type": "llama", "num_hidden_layers": 32, "max_position_embeddings": 8192},
+    "smollm2-135m": {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+    | {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "gemma3-12b": {"model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360, "sliding_window": 1024}
+    | {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8},
 }
+EXPERT_WIDTHS = {"qwen3_moe": "moe_intermediate_size", "gpt_oss": "intermediate_size"}
 CALLS = 200  # of one layer, in a timing
 STOCK_PATHS: dict[str, dict[str, Any]] = {  # generate's keywords
     "eager": {},
@@ -36,17 +36,30 @@ STOCK_PATHS: dict[str, dict[str, Any]] = {  # generate's keywords
 }
 PATHS = (*STOCK_PATHS, "accelerate")
 SCHEMES = ("bf16", "w4a16", "w4a8-fp8", "w4a8-int8", "fp8-block")
-PROMPT, NEW, LONG_PROMPT, ROUNDS = 128, 128, 2048, 3
+PROMPT, NEW, LONG_PROMPT, LONG_CONTEXT, ROUNDS = 128, 128, 2048, 4096, 3
 BATCHES = (1, 8, 32)
 
 
 def random_model(name: str, scheme: str) -> Any:
-    """The head stays bf16, as it does in published checkpoints."""
-    config = transformers.LlamaConfig(**MODELS[name], max_position_embeddings=8192, eos_token_id=None, pad_token_id=0)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    if scheme != "bf16":
-        qlinear.quantize_model(model, scheme, skip="lm_head")
+    """The head stays bf16, as it does in published checkpoints, and so does gpt-oss's attention."""
+
+    def build(**changes: int) -> Any:
+        config = transformers.AutoConfig.for_model(**MODELS[name] | changes, eos_token_id=None, pad_token_id=0)
+        with torch.device("cuda"):
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    if scheme == "bf16":
+        return build()
+    if not (width := EXPERT_WIDTHS.get(MODELS[name]["model_type"])):
+        qlinear.quantize_model(model := build(), scheme)
+        return model
+    # Copies of one block's experts, since quantizing them all would take minutes.
+    qlinear.quantize_model(short := build(num_hidden_layers=1), scheme)
+    model, experts = build(**{width: 8}), short.model.layers[0].mlp.experts
+    if name != "gpt-oss-20b":
+        qlinear.quantize_model(model, scheme, skip="experts")
+    for block in model.model.layers:
+        block.mlp.experts = copy.deepcopy(experts)
     return model
 
 
@@ -91,14 +104,23 @@ def measure_accelerated(name: str, scheme: str) -> Iterator[dict[str, Any]]:
     model = qlinear.accelerate(random_model(name, scheme))
     for batch in BATCHES:
         run = generator(model, batch)
-        run()
+        first = seconds(run)
         torch.cuda.reset_peak_memory_stats()
-        row = {"scheme": scheme, "path": "accelerate", "batch": batch, "tokens_per_s": batch * NEW / medians(run)[0]}
+        (whole,) = medians(run)
+        row = {"scheme": scheme, "path": "accelerate", "batch": batch, "tokens_per_s": batch * NEW / whole}
         row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        row["prefill_ms"] = 1e3 * medians(generator(model, batch, new=1))[0]
+        (prefill,) = medians(generator(model, batch, new=1))
+        row |= {"prefill_ms": 1e3 * prefill, "step_ms": 1e3 * (whole - prefill) / (NEW - 1), "first_call_s": first}
         if batch == 1:
             row["long_prefill_ms"] = 1e3 * medians(generator(model, prompt=LONG_PROMPT, new=1))[0]
         yield row
+    whole, prefill = medians(*(generator(model, prompt=LONG_CONTEXT, new=new) for new in (NEW, 1)))
+    yield {
+        "scheme": scheme,
+        "path": "accelerate",
+        "context": LONG_CONTEXT,
+        "step_ms": 1e3 * (whole - prefill) / (NEW - 1),
+    }
 
 
 @torch.no_grad()

@@ -51,13 +51,34 @@ def hub_kernels(module: Any) -> Collection[Any]:
     return vars(module).get("_kernel_funcs", {}).values()  # type: ignore[no-any-return]
 
 
-def before_generating(model: Any, check: Callable[..., Any]) -> None:
-    """Has `generate` call `check` once at its start, in place of `check_generate_keywords`."""
-    vars(model)["_validate_model_kwargs"] = check
+def set_implementations(config: Any, attention: str, experts: str | None = None) -> None:
+    """Of this config alone, and not of those within it."""
+    config._attn_implementation_internal = attention
+    if experts is not None:
+        config._experts_implementation_internal = experts
 
 
-def check_generate_keywords(model: Any, *arguments: Any, **keywords: Any) -> Any:
-    return type(model)._validate_model_kwargs(model, *arguments, **keywords)
+def settings_of(config: Any) -> dict[str, Any]:
+    """Without the implementation of float experts, which `generate` switches back and forth."""
+    return {**vars(config), "_experts_implementation_internal": None}
+
+
+def takes_any_attention(model: Any) -> bool:
+    """Whether it hands all that its attention depends on to a registered function."""
+    return bool(model._supports_attention_backend or (model._supports_sdpa and model._can_set_attn_implementation()))
+
+
+def takes_static_cache(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph)
+
+
+def set_criteria_maker(model: Any, make: Callable[..., Any]) -> None:
+    """Has `generate` call `make` once at its start, in place of `stopping_criteria`."""
+    vars(model)["_get_stopping_criteria"] = make
+
+
+def stopping_criteria(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    return type(model)._get_stopping_criteria(model, *arguments, **keywords)
 
 
 def expert_gate(module: Any) -> Any:

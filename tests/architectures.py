@@ -75,7 +75,7 @@ def tiny_model(name, **changes):
             kind = getattr(transformers, name)
             sizes = _shrunk(kind.config_class())
             for key, value in (CHANGES.get(name, {}) | changes).items():
-                sizes[key] = sizes[key] | value if key == "text_config" else value
+                sizes[key] = sizes[key] | value if key.endswith("_config") else value
             config = kind.config_class(**sizes)
             with torch.device("meta"):
                 if kind._from_config(config).num_parameters() > MOST_PARAMETERS:

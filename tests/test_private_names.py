@@ -18,9 +18,10 @@ PACKAGE = Path(qlinear.__file__).parent
 HOMES = {"private_names.py", "plugins/lm_eval.py"}
 OF_TORCH = """
     _C _asdict _buffers _convert_weight_to_int4pack _current_level _disabled_torch_function_impl _dynamo _fields
-    _foreach_zero_ _forward_hooks _forward_pre_hooks _global_forward_hooks _global_forward_pre_hooks _int_mm _make
+    _forward_hooks _forward_pre_hooks _global_forward_hooks _global_forward_pre_hooks _int_mm _make
     _make_wrapper_subclass _modules _non_persistent_buffers_set _parameters _pytree _replace _scaled_mm _schema _value_
     _state_dict_hooks _version _weight_int4pack_mm
+    _AutoDispatchBelowAutograd _cdata _dispatch _expr _functorch _grouped_mm _python_dispatch _subclasses _sympy
 """  # and of the standard library
 OF_ACCELERATE = {"layers/dispatch.py": {"_hf_hook", "_old_forward"}}
 
@@ -134,15 +135,26 @@ def test_hub_kernels_are_where_transformers_looks_for_them():
     assert list(private_names.hub_kernels(module)) == [kernel]
 
 
-def test_generate_makes_its_check_once():
-    model, calls = float_model(), []
-    private_names.before_generating(
-        model, lambda *given: calls.append(private_names.check_generate_keywords(model, *given))
-    )
+def test_generate_makes_its_criteria_once():
+    model, made = float_model(), []
+
+    def make(*arguments, **keywords):
+        made.append(private_names.stopping_criteria(model, *arguments, **keywords))
+        return made[-1]
+
+    private_names.set_criteria_maker(model, make)
     model.generate(TOKENS, min_new_tokens=3, max_new_tokens=3)
-    assert len(calls) == 1
-    with pytest.raises(ValueError, match="misspelt"):
-        model.generate(TOKENS, max_new_tokens=1, misspelt=1)
+    assert [criteria.max_length for criteria in made] == [TOKENS.shape[1] + 3]
+
+
+def test_implementations_are_set_on_one_config():
+    model = float_model("mixtral")
+    assert private_names.takes_any_attention(model) and private_names.takes_static_cache(model)
+    before = private_names.settings_of(model.config)
+    private_names.set_implementations(model.config, private_names.attention_name(model.config), "batched_mm")
+    assert private_names.settings_of(model.config) == before and model.config._experts_implementation == "batched_mm"
+    private_names.set_implementations(model.config, "other")
+    assert private_names.attention_name(model.config) == "other"
 
 
 def test_only_a_stack_of_experts_has_a_gate():

@@ -2,20 +2,14 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "common/epilogue.cuh"
 #include "common/fp4.cuh"
+#include "common/mma.cuh"
 #include "common/records.cuh"
 #include "sm80/stream_ring.cuh"
 
 namespace qlinear::stream {
-
-template <typename T>
-__device__ inline void mma(float4& sums, const Fragment& a, uint32_t b0, uint32_t b1) {
-  using Op = std::conditional_t<kIsBf16<T>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
-  Op::fma(sums.x, sums.y, sums.z, sums.w, a[0], a[1], a[2], a[3], b0, b1, sums.x, sums.y, sums.z, sums.w);
-}
 
 // One step of x, as B fragments. Absent tokens repeat the last one.
 template <typename C>
@@ -58,7 +52,7 @@ struct Activations {
   __device__ void multiply(float4 (&sums)[C::kOctets], const Fragment& a, int slice) const {
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet)
-      mma<typename C::Element>(sums[octet], a, words[octet][2 * slice], words[octet][2 * slice + 1]);
+      warp_mma<typename C::Element>(sums[octet], a, words[octet][2 * slice], words[octet][2 * slice + 1]);
   }
 };
 

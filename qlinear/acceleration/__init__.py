@@ -1,1 +1,1 @@
-"""`qlinear.accelerate`: merged projections, fused glue, and a CUDA graph for the decode step."""
+"""`qlinear.accelerate`: records a model's own forward pass, fuses the record, and replays it as a CUDA graph."""

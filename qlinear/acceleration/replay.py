@@ -1,190 +1,168 @@
-"""Decode steps and short prompts as CUDA graphs, behind an ordinary DynamicCache.
-
-A graph needs its keys and values at fixed addresses. So the cache in use is copied into buffers once, and from then on
-holds views of them. Whatever else is done to it, such as reordering beams, replaces those views, and the next step
-copies it in again.
-
-While a cache lives there, steps only append, so no view of it changes. Before another moves in, the last gets a copy.
-If any view is still held after that, it keeps the buffers, and new ones are made.
-"""
+"""Decode steps as CUDA graphs, each of which can start before `generate` asks for it."""
 
 import functools
-import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from qlinear.acceleration import glue
-from qlinear.acceleration.decoder import Block, Decoder, attention
-from qlinear.kernels.tiling import next_power_of_two
+from qlinear.acceleration.buffers import Shelf, shelves_for, span_for
+from qlinear.acceleration.caches import Fixed
+from qlinear.acceleration.calls import POSITIONS, ROTATION, TOKENS, Call
+from qlinear.acceleration.graphs import Graph, new_pool, side_stream
+from qlinear.acceleration.programs import Programs
 
-SHORTEST_SPAN, SHORTEST_PROMPT = 256, 32
-MOST_PROMPT_TOKENS = 1024  # beyond this many, the GPU takes longer than the host does to launch its work
-
-
-def span_for(length: int) -> int:
-    """The slots that a step attends over. Each span needs graphs of its own."""
-    unit = max(SHORTEST_SPAN, 1 << length.bit_length() >> 2)
-    return -(-length // unit) * unit
-
-
-def padded_count(count: int) -> int:
-    return 1 if count == 1 else max(SHORTEST_PROMPT, next_power_of_two(count))
-
-
-def is_worth_a_graph(batch: int, count: int) -> bool:
-    return count == 1 or batch * padded_count(count) <= MOST_PROMPT_TOKENS
+MOST_STEPS = 32  # that are kept. A window needs a new one whenever its tokens move
+MOST_MISSES = 2  # in one generate, after which no step starts early
 
 
 class Step:
-    """The graph for a number of new tokens and a span, and its inputs.
+    """A program on given buffers, with inputs of its own."""
 
-    Fewer tokens are padded with copies of the last, at its position and slot. Those compute what it does, and so
-    change neither the cache nor an activation scale.
-    """
+    def __init__(self, programs: Programs, model: Any, call: Call, shelves: list[Shelf], past: int, pool: Any) -> None:
+        slots = [shelf.slots(past) for shelf in shelves if shelf.has_slots]
+        span = max((one.start + one.size for one in slots), default=span_for(past + 1))
+        self._inputs = {name: one.new_empty(one.shape) for name, one in call.inputs.items()}
+        self._mask = torch.zeros(call.batch, span, dtype=torch.bool, device=call.device)
+        self._past = torch.zeros((), dtype=torch.long, device=call.device)
+        tensors = {place: one for shelf in shelves for place, one in shelf.seen(past).items()}
+        cache = Fixed(call.cache, slots, tensors, self._past, span)
+        masks = [self._mask] if slots else []
+        self.program, sizes = programs.find(model, call._replace(mask=next(iter(masks), None)), cache)
+        arguments = *self._inputs.values(), *masks, self._past, *tensors.values()
+        self._graph = Graph(functools.partial(self.program, sizes), arguments, pool)
+        self.outputs: list[Tensor] = []
 
-    def __init__(self, decoder: Decoder, pasts: list[Tensor], count: int, span: int, pool: Any) -> None:
-        self._decoder, self._pasts, self._pool = decoder, pasts, pool
-        batch, like = pasts[0].shape[1], pasts[0]
-        self._tokens, self._positions = like.new_zeros(2, batch, count, dtype=torch.long)
-        self._slots = like.new_zeros(count, dtype=torch.long)
-        self._is_real = like.new_zeros(batch, span, dtype=torch.bool)
-        self._graph: torch.cuda.CUDAGraph | None = None
+    def can_continue(self, sequences: Tensor) -> bool:
+        """From their last tokens, with nothing else from the host."""
+        tokens = self._inputs.get(TOKENS)
+        fits = tokens is not None and (len(tokens), tokens.device) == (len(sequences), sequences.device)
+        return fits and self._graph.is_captured and ROTATION[0] not in self._inputs
 
-    def __call__(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, past: int) -> Tensor:
-        count = tokens.shape[1]
-        if count == 1:
-            self._slots.fill_(past)
-        else:
-            sources = torch.arange(len(self._slots), device=tokens.device).clamp(max=count - 1)
-            tokens, positions = tokens[:, sources], positions[..., sources]
-            torch.add(sources, past, out=self._slots)
-        self._tokens.copy_(tokens)
-        self._positions.copy_(positions)
-        self._is_real[:, : past + count] = True if mask is None else mask
-        if not tokens.is_cuda:
-            return self._run()
-        self._graph = self._graph or self._capture()
-        self._graph.replay()
-        return self._logits.clone()
+    def fill(self, call: Call, past: int) -> None:
+        for name, own in self._inputs.items():
+            own.copy_(call.inputs[name])
+        self._mask[:, : past + 1] = True if call.mask is None else call.mask
+        self._mask[:, past + 1 :] = False
+        self._past.fill_(past)
 
-    def _run(self) -> Tensor:
-        span = self._is_real.shape[1]
-        bias = self._decoder.attention_bias(self._slots, span, self._is_real)
+    def advance(self, tokens: Tensor, past: int) -> None:
+        """Changes the last inputs as `generate` usually does."""
+        if POSITIONS in self._inputs:
+            self._inputs[POSITIONS].add_(1)
+        self._inputs[TOKENS].copy_(tokens)
+        self._mask[:, past] = True
+        self._past.fill_(past)
 
-        def attend(block: Block, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            past = self._pasts[block.index]
-            queries = glue.store_heads(qkv, cos, sin, block.attention, past, self._slots)
-            keys, values = past[:, :, :, :span]
-            return attention(queries, keys, values, bias, block.attention.scaling)
+    def has_inputs_of(self, call: Call, past: int) -> bool:
+        """It compares on the host, since a kernel might have to wait for room beside the step's."""
+        mask = self._mask.cpu()[:, : past + 1]
+        has_mask = bool(mask.all()) if call.mask is None else torch.equal(mask, call.mask.cpu().bool())
+        return has_mask and all(torch.equal(own.cpu(), call.inputs[name].cpu()) for name, own in self._inputs.items())
 
-        return self._decoder.logits(self._decoder.body.embed_tokens(self._tokens), self._positions, attend, keep=1)
+    def run(self, notify: Callable[[str], None]) -> None:
+        self.outputs = self._graph.run()
+        if self._graph.obstacle:
+            notify(
+                f"accelerate runs decode steps without a CUDA graph, since its capture failed: {self._graph.obstacle}"
+            )
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._slots.device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._run()  # compiles; and a step that runs twice only writes the same slots twice
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                self._logits = self._run()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-        return graph
+
+class Last(NamedTuple):
+    """The step that ran last, or is still running."""
+
+    step: Step
+    key: Hashable
+    past: int
+    is_early: bool = False  # whether nobody has asked for it yet
 
 
 class Replay:
     """The buffers of one batch size, their steps, and the cache that lives in them."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self._pasts: list[Tensor] = []  # for each block, [2, batch, heads, slots, head size]
-        self._loans: list[Tensor] = []  # the same memory under other storages, which only views for callers share
-        self._lent: list[StorageWeakRef] = []
-        self._steps: dict[tuple[int, int], Step] = {}
-        self._tenant: Callable[[], Any] = lambda: None
-        self._views: list[tuple[Tensor, ...]] = []
-        self._stream: torch.cuda.Stream | None = None
+    def __init__(self, programs: Programs, notify: Callable[[str], None]) -> None:
+        self._programs, self._notify = programs, notify
+        self._shelves: dict[Any, Shelf] = {}
+        self._steps: dict[Hashable, Step] = {}
+        self._pool: Any = None
+        self._stream: torch.cuda.Stream | None = None  # on which the buffers were last used
+        self.start_generating()
 
-    def holds(self, cache: Any) -> bool:
-        return cache is self._tenant() and all(
-            layer.keys is keys and layer.values is values
-            for layer, (keys, values) in zip(cache.layers, self._views, strict=True)
-        )
+    def start_generating(self) -> None:
+        self._last: Last | None = None
+        self._misses = 0
 
-    def step(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
-        """The logits after the last of `tokens`, [batch, 1, vocabulary]."""
-        (batch, count), past = tokens.shape, cache.get_seq_length()
-        span = span_for(past + count)
-        if tokens.is_cuda:  # all callers share the buffers
+    def step(self, model: Any, call: Call, past: int) -> Any:
+        is_at_home = bool(self._shelves) and all(shelf.holds(call.cache, past) for shelf in self._shelves.values())
+        is_running = is_at_home and self._claim_early_step(call, past)
+        self._last = None
+        self.take_stream(call.device)
+        if not is_at_home:
+            self.move_in(call, past)
+        if (key := self._key(call, past)) not in self._steps:
+            if len(self._steps) == MOST_STEPS:
+                del self._steps[next(iter(self._steps))]
+            self._steps[key] = Step(self._programs, model, call, [*self._shelves.values()], past, self._pool)
+        step = self._steps[key]
+        if not is_running:
+            step.fill(call, past)
+            step.run(self._notify)
+        outputs = [one.clone() for one in step.outputs]
+        for shelf in self._shelves.values():
+            shelf.extend(call.cache, past + 1)
+        self._last = Last(step, key, past)
+        return step.program.output(model, outputs, call.cache)
+
+    def start_early(self, sequences: Tensor) -> None:
+        """Starts the next step on a stream of its own, so that the GPU works while the host looks at these tokens.
+
+        If generation stops instead, the step has written only a slot that no cache sees. A recurrent state would be
+        lost, so it never starts early.
+        """
+        if self._last is None or self._last.is_early or self._misses >= MOST_MISSES:
+            return
+        step, key, past, _ = self._last
+        has_room = all(one.has_slots and past + 1 - one.start < one.slots(past).size for one in self._shelves.values())
+        if not (has_room and step.can_continue(sequences)):
+            return
+        with torch.cuda.device(sequences.device), torch.inference_mode(False):
+            self.take_stream(sequences.device)
+            step.advance(sequences[:, -1:], past + 1)
+            with torch.cuda.stream(side_stream(sequences.device)):
+                self.take_stream(sequences.device)
+                step.run(self._notify)
+        self._last = Last(step, key, past + 1, is_early=True)
+
+    def take_stream(self, device: torch.device) -> None:
+        """All callers share the buffers."""
+        if device.type == "cuda":
             last, self._stream = self._stream, torch.cuda.current_stream()
             if last is not None and last != self._stream:
                 self._stream.wait_stream(last)
-        if not (self.holds(cache) and self._has_room(batch, span)):
-            self._move_in(cache, batch, span)
-        key = padded_count(count), span
-        if key not in self._steps:
-            self._steps[key] = Step(self._decoder, self._pasts, *key, self._pool)
-        logits = self._steps[key](tokens, positions, mask, past)
-        self._lend_views(cache, past + count)
-        return logits
 
-    def _has_room(self, batch: int, span: int) -> bool:
-        complete = len(self._pasts) == len(self._decoder.blocks)  # or else memory ran out
-        return complete and self._pasts[0].shape[1] == batch and self._pasts[0].shape[3] >= span
+    def move_in(self, call: Call, past: int) -> None:
+        self._last = None
+        self.take_stream(call.device)
+        wanted, old = shelves_for(call.cache, call.device), self._shelves
+        if wanted != {key: [*shelf.buffers] for key, shelf in old.items()}:
+            self._steps.clear()
+        shelves, self._shelves = {key: old.get(key) or Shelf(*key) for key in wanted}, {}  # until all have moved
+        for key, shelf in shelves.items():
+            if not shelf.holds(call.cache, past):
+                shelf.move_in(call.cache, wanted[key], past, self._steps.clear)
+        self._shelves = shelves
+        if not self._steps:
+            self._pool = new_pool(call.device)
 
-    def _lend_views(self, cache: Any, length: int) -> None:
-        self._tenant, self._views = weakref.ref(cache), [loan.narrow(3, 0, length).unbind() for loan in self._loans]
-        for layer, views in zip(cache.layers, self._views, strict=True):
-            if not layer.is_initialized:
-                layer.lazy_initialization(*views)
-            layer.keys, layer.values = views
-            if layer.is_sliding:
-                layer.cumulative_length = length
+    def _claim_early_step(self, call: Call, past: int) -> bool:
+        if self._last is None or not self._last.is_early:
+            return False
+        step, key, its_past, _ = self._last
+        is_right = (key, its_past) == (self._key(call, past), past) and step.has_inputs_of(call, past)
+        self._misses += not is_right
+        return is_right
 
-    def _move_in(self, cache: Any, batch: int, span: int) -> None:
-        like, length = self._decoder.first_norm.weight, cache.get_seq_length()
-        if self._has_room(batch, span) and self._vacate():
-            torch._foreach_zero_(self._pasts)  # a mask would not hide a stale NaN
-        else:  # whoever has views of the old buffers keeps them
-            self._steps, self._pasts = {}, []
-            self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
-        self._tenant, self._views, self._loans, self._lent = lambda: None, [], [], []
-        for block, layer in zip(self._decoder.blocks, cache.layers, strict=True):
-            if block.index == len(self._pasts):  # one at a time, so that the cache never exists twice
-                size = block.attention.head_dim
-                self._pasts.append(like.new_zeros(2, batch, block.attention.k_proj.out_features // size, span, size))
-                torch._dynamo.maybe_mark_dynamic(self._pasts[-1], [1, 3])
-            self._loans.append(from_dlpack(to_dlpack(self._pasts[block.index])))
-            self._lent.append(StorageWeakRef(self._loans[-1].untyped_storage()))
-            if length:
-                keys, values = self._loans[-1][:, :, :, :length]
-                layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
-        if length:  # so that it is known to live here, even if the step fails
-            self._lend_views(cache, length)
-
-    def _vacate(self) -> bool:
-        """Takes back the loans. Returns whether no view of them is left anywhere."""
-        self._move_out()
-        self._tenant, self._views, self._loans = lambda: None, [], []
-        return all(storage.expired() for storage in self._lent)
-
-    def _move_out(self) -> None:
-        """Gives the last cache memory of its own, if it is still in use."""
-        cache = self._tenant()
-        for layer, past in zip(cache.layers, self._pasts, strict=True) if cache is not None else ():
-            layer.keys, layer.values = (
-                part.clone() if part is not None and part.untyped_storage().data_ptr() == past.data_ptr() else part
-                for part in (layer.keys, layer.values)
-            )
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream(device)
+    def _key(self, call: Call, past: int) -> Hashable:
+        slots = tuple(shelf.slots(past) for shelf in self._shelves.values())
+        return call.kind(), call.batch, slots

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=arguments.positive, default=128, help="default: %(default)s")
     parser.add_argument("--temperature", type=arguments.at_least_zero, default=0, help="default: 0, which is greedy")
     parser.add_argument("--seed", type=int, help="for sampling")
-    parser.add_argument("--eager", action="store_true", help="skip accelerate, and the seconds that it compiles for")
+    parser.add_argument("--eager", action="store_true", help="skip accelerate, and the seconds that it takes at first")
     parser.add_argument("--tokenizer", help="a folder or a hub name; default: the model's own")
     arguments.add_loading(parser)
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU; on a GPU, the model's 16-bit type")
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         torch.manual_seed(args.seed)
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    if device.type == "cuda" and not args.eager:  # the first call keeps compiling out of the figure below
+    if device.type == "cuda" and not args.eager:  # the first call keeps the recording out of the figure below
         qlinear.accelerate(model).generate(**prompt, do_sample=False, min_new_tokens=2, max_new_tokens=2)
     started = time.perf_counter()
     output = model.generate(**prompt, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)

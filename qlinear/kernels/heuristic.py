@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from enum import Enum
 
 from qlinear.kernels.catalog import Gpu, footprint, usable_kernels
 from qlinear.kernels.families import STREAMING, Kernel, Shape
@@ -45,14 +46,32 @@ COSTS = {
     "fused_piece": 0.475,  # the latency of quantizing two steps of a token in the GEMM instead
     "fused_warp": 0.0263,  # and the work of it
 } | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
+# In a decode step of `accelerate`, a small kernel runs before each layer. Memory idles meanwhile, unless a ring is
+# being filled, and a streaming kernel fills only one stage that early.
+CHAINED_COSTS = COSTS | {"stream_start": 2.0}
+# The norm of a few tokens waits behind the next layer's ring on any SM that it shares. So it pays to leave some free.
+FULL_GPU_COST, FULL_SHARE, FEW_TOKENS = 1.5, 0.8, 16
+
+
+class Setting(Enum):
+    """What runs around a layer."""
+
+    ALONE, CHAINED, BEFORE_NORM = range(3)
 
 
 @functools.cache
-def choose_kernels(gpu: Gpu, shape: Shape) -> tuple[tuple[int, Kernel], ...]:
+def choose_kernels(gpu: Gpu, shape: Shape, setting: Setting = Setting.ALONE) -> tuple[tuple[int, Kernel], ...]:
     """(smallest M, kernel) pairs, in rising order of M."""
+    setting = setting if shape.quantizes_to is None else Setting.ALONE  # a quantizer is a small kernel already
+
+    def cost(m: int, kernel: Kernel) -> float:
+        is_full = kernel.tiles(shape, m) * kernel.splits > FULL_SHARE * gpu.sm_count
+        crowding = FULL_GPU_COST * (setting is Setting.BEFORE_NORM and m <= FEW_TOKENS and is_full)
+        return estimate(kernel, gpu, shape, m, COSTS if setting is Setting.ALONE else CHAINED_COSTS) + crowding
+
     ranges: list[tuple[int, Kernel]] = []
     for below, m in zip((0, *BREAKPOINTS), BREAKPOINTS, strict=False):
-        best = min(contenders(gpu, shape, m), key=lambda kernel: estimate(kernel, gpu, shape, m))
+        best = min(contenders(gpu, shape, m), key=functools.partial(cost, m))
         if not ranges or ranges[-1][1] != best:
             ranges.append((below + 1, best))
     return tuple(ranges)

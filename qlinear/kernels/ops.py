@@ -91,3 +91,11 @@ def describe_gpu(index: int) -> Gpu:
     load_library()
     sm_count, shared_bytes, hopper, *clusters = torch.ops.qlinear.describe_gpu(index)
     return Gpu(sm_count, shared_bytes, bool(hopper), tuple(clusters))
+
+
+@functools.cache
+def has_kernels(index: int) -> bool:
+    try:
+        return bool(describe_gpu(index))
+    except KernelsUnavailableError:
+        return False

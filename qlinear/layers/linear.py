@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from qlinear.activations import checked_range
 from qlinear.kernels import ops, plan, reference
 from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
 from qlinear.kernels.families import Kernel, Shape
-from qlinear.kernels.heuristic import choose_kernels
+from qlinear.kernels.heuristic import Setting, choose_kernels
 from qlinear.kernels.layout import BUFFERS, KERNEL_DTYPES, PackedWeight, describe_header, pack, unpack
 from qlinear.layers.floats import float_weight
 from qlinear.layers.gradients import FrozenWeight
@@ -175,6 +175,13 @@ class QuantLinear(nn.Module):
         self._forced_kernel = name
         self._prepare()
 
+    def bound(self, dtype: torch.dtype, setting: Setting) -> Callable[[Tensor], Tensor]:
+        """Its forward for such input without gradients, minus the checks, on the tensors that it has now."""
+        if self._planned_gpu is None or dtype not in self._kernel_dtypes:
+            return self.forward
+        arguments = *self.packed[:-1], self.bias, self._layout_text, plan.encode(self._ranges(setting))
+        return lambda x: ops.call(ops.linear, x, *arguments)
+
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, {self.scheme}"
@@ -217,9 +224,9 @@ class QuantLinear(nn.Module):
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}
 
-    def _ranges(self) -> plan.Ranges:
+    def _ranges(self, setting: Setting = Setting.ALONE) -> plan.Ranges:
         if self._forced_kernel is None:
-            return choose_kernels(*self._target())
+            return choose_kernels(*self._target(), setting)
         if self._forced_kernel not in (kernels := self._kernels_by_name()):
             raise ops.KernelsUnavailableError(f"{self._forced_kernel} cannot run on this GPU; call force_kernel(None)")
         return [(1, kernels[self._forced_kernel])]

@@ -16,17 +16,6 @@ from qlinear.layers.linear import QuantLinear
 from qlinear.layers.views import leave_view
 
 
-class SideBySide(nn.Module):
-    """The same outputs, from layers that cannot be merged."""
-
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([layer(x) for layer in self.layers], dim=-1)
-
-
 def obstacle(layers: Sequence[Any]) -> str | None:
     """Why one launch would not be exactly these layers, if it would not."""
     if differ([type(layer) for layer in layers]):

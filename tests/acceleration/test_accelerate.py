@@ -10,31 +10,30 @@ import torch
 import transformers
 
 import qlinear
-from acceleration.twins import GREEDY, assert_follows, cache_of, generate, pair
-from qlinear.acceleration.replay import span_for
+from acceleration.twins import GREEDY, PADDED, assert_follows, cache_of, generate, pair
+from qlinear.acceleration.buffers import span_for
 from tiny_checkpoints import TOKENS, assert_same_layers, distance, float_model, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")
 
-PADDED = torch.tensor([[1] * 12, [0] * 5 + [1] * 7])
 
-
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize("scheme", [None, "w4a16"])
-def test_logits_match_the_plain_model(device, kind, scheme, steps):
-    plain, fast = pair(device, kind, scheme)
+@pytest.mark.parametrize("scheme", [None, "w4a16", "nvfp4"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_logits_match_the_plain_model(device, scheme, attention, steps):
+    plain, fast = pair(device, "qwen2", scheme, attn_implementation=attention)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "qlinear")
         for mask in (None, PADDED):
             assert_follows(plain, generate(fast, mask=mask), mask)
-    assert len(steps) == 2 * 6
+    assert len(steps) == 2 * 5
 
 
-def test_prompts_and_batches_change_and_outgrow_the_buffers(device):
+def test_prompts_and_batches_change_and_outgrow_the_buffers(device, recordings):
     plain, fast = pair(device)
     for batch, length in [(1, 1), (1, 253), (1, 7), (3, 40), (1, 510), (5, 300)]:
         mask = (torch.arange(length) >= 9 * torch.arange(batch)[:, None]).long()
         assert_follows(plain, generate(fast, torch.randint(3, 96, (batch, length)), mask), mask)
+    assert len(recordings) == 6  # a prompt of one token; of one sequence and of several, prompts and steps; a long one
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "fp8-tensor"])
@@ -43,11 +42,61 @@ def test_padding_a_prompt_for_its_graph_changes_nothing(scheme):
     assert distance(*(generate(model, max_new_tokens=1, min_new_tokens=1).logits[0] for model in (fast, plain))) < 1e-5
 
 
-@pytest.mark.parametrize("length", [12, 600], ids=["graph", "eager"])
-def test_padding_on_the_right_gives_the_plain_models_logits(device, length):
+def test_a_window_keeps_its_buffers_short(device, short_spans):
+    plain, fast = pair(device, "mistral", sliding_window=5)
+    output = generate(fast, TOKENS[:, :2], max_new_tokens=60)
+    assert_follows(plain, output)
+    assert cache_of(output).layers[0].keys.untyped_storage().nbytes() == 2 * 2 * (5 + 8) * 32 * fast.dtype.itemsize
+
+
+def test_a_window_that_only_the_cache_keeps_to(short_spans):
+    plain, fast = pair("cpu", sliding_window=15)
+    expected, found = (torch.stack(generate(model, max_new_tokens=12).logits) for model in (plain, fast))
+    assert distance(found, expected) < 1e-5
+
+
+@pytest.mark.gpu
+def test_steps_start_early_and_change_nothing(early_starts, short_spans):
+    plain, fast = pair("cuda")
+    first = generate(fast, mask=PADDED, max_new_tokens=10)
+    early_starts.clear()
+    again = generate(fast, mask=PADDED, max_new_tokens=10)
+    assert len(early_starts) == 7 and torch.equal(torch.stack(again.logits), torch.stack(first.logits))
+
+    stop, early = int(first.sequences[0, 14]), len(early_starts)
+    stopped = generate(fast, TOKENS[:1], eos_token_id=stop, min_new_tokens=0)
+    assert stopped.sequences.shape[1] <= 15
+    longer = torch.cat([stopped.sequences[:, :-1].cpu(), TOKENS[:1, :1]], dim=1)  # another token than the guess
+    assert_follows(plain, generate(fast, longer, past_key_values=cache_of(stopped)))
+    assert len(early_starts) > early
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["input_ids", "position_ids", "attention_mask"])
+def test_a_step_that_started_on_other_inputs_runs_again(name, early_starts):
+    def meddling(model):
+        prepare = model.prepare_inputs_for_generation
+
+        @functools.wraps(prepare)
+        def changed(tokens, **keywords):
+            inputs = prepare(tokens, **keywords)
+            if tokens.shape[1] == 15:
+                inputs[name] = inputs[name].clone()
+                inputs[name][:, :9] = 0
+            return inputs
+
+        model.prepare_inputs_for_generation = changed
+        return model
+
+    plain, fast = map(meddling, pair("cuda"))
+    expected = generate(plain)
+    found = generate(fast, prefix_allowed_tokens_fn=lambda row, text: [int(expected.sequences[row, len(text)])])
+    assert early_starts and distance(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-2
+
+
+def test_padding_on_the_right_gives_the_plain_models_logits(device):
     plain, fast = pair(device)
-    tokens, mask = torch.randint(3, 96, (2, length)), (torch.arange(length) < torch.tensor([[length], [7]])).long()
-    found, expected = (generate(model, tokens, mask).logits[0] for model in (fast, plain))
+    found, expected = (generate(model, mask=PADDED.flip(1)).logits[0] for model in (fast, plain))
     assert distance(found, expected) < (1e-5 if device == "cpu" else 1e-2)
 
 
@@ -114,7 +163,6 @@ def test_threads_share_a_model(device):
         ({}, {"output_hidden_states": True}, "sets output_hidden_states"),
         ({}, {"use_cache": False}, "sets use_cache"),
         ({}, {"cache_implementation": "static", "disable_compile": True}, "default cache"),
-        ({"kind": "mistral", "sliding_window": 15}, {}, "sliding window of 15"),
         ({"intermediate_size": 200}, {}, None),
     ],
 )
@@ -131,22 +179,6 @@ def test_a_config_without_a_cache_gets_none(device):
     _, fast = pair(device, use_cache=False)
     with torch.no_grad(), pytest.warns(UserWarning, match="the config sets use_cache"):
         assert fast(torch.ones(1, 3, dtype=torch.long, device=device)).past_key_values is None
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "cause"),
-    [
-        ("gpt2", {}, "GPT2LMHeadModel is not"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
-    ],
-)
-def test_other_models_are_left_alone(kind, changes, cause):
-    model = float_model(kind, **changes)
-    with pytest.warns(UserWarning, match=cause):
-        assert qlinear.accelerate(model) is model
-    assert "forward" not in vars(model)
-    with pytest.raises(TypeError, match="transformers model"):
-        qlinear.accelerate("a-name")
 
 
 def test_a_replaced_forward_is_not_passed_over():
@@ -214,7 +246,8 @@ def test_it_keeps_one_copy_of_the_weights_and_none_once_moved():
     model = float_model(hidden_size=1024, intermediate_size=4096, num_attention_heads=8).to("cuda", torch.float16)
     qlinear.quantize_model(model, "w4a16")
     size = torch.cuda.memory_allocated() - empty
-    qlinear.accelerate(model)
+    with torch.no_grad():
+        qlinear.accelerate(model)(TOKENS.cuda())
     assert torch.cuda.memory_allocated() - empty < 1.1 * size
     generate(model)
     model.cpu()
@@ -239,3 +272,8 @@ def test_the_stock_static_cache_compiles_without_a_break(scheme):
         exact, eager = (one(output.sequences[:, :-1]).logits[:, -found.shape[1] :].float() for one in (floats, plain))
     assert distance(found, eager) < distance(eager, exact) < 0.3
     assert distance(found, exact) < 1.25 * distance(eager, exact)
+
+
+def test_padding_is_hidden_from_attention_that_looks_ahead():
+    plain, fast = pair("cpu", is_causal=False)
+    assert distance(*(torch.stack(generate(model).logits) for model in (fast, plain))) < 1e-5

@@ -86,18 +86,16 @@ def test_a_loop_of_calls_captures_nothing_again(device, options, captures, no_co
     first = len(captures)
     for _ in range(2):
         outputs.append(generate(fast.train().eval(), prompt, **options))
-    assert len(captures) == first and first in (1, 2)  # the step, and the prompt
+    assert len(captures) == first <= 1
 
 
 @pytest.mark.parametrize("scheme", [None, "w4a16"])
 def test_deleting_the_model_frees_it_without_the_collector(device, scheme, no_collector):
-    if scheme:
-        torch.compiler.reset()  # so that the steps between layers compile on this very model
     fast = pair(device, "qwen3", scheme)[1]
     generate(fast)
     generate(fast, torch.randint(3, 96, (2, 600)))
     modules = [weakref.ref(module) for module in fast.modules()]
-    pasts = fast.forward._paths[1]._pasts
+    pasts = [one.memory for shelf in fast.forward._paths.replay._shelves.values() for one in shelf.buffers.values()]
     storages = [StorageWeakRef(one.untyped_storage()) for one in (*fast.parameters(), *fast.buffers(), *pasts)]
     del fast, pasts
     assert [type(module()) for module in modules if module() is not None] == []
@@ -110,7 +108,7 @@ def test_a_copy_outlives_the_original_and_is_freed_too(clone, no_collector, step
     twin = clone(fast)
     del fast
     assert_follows(plain, generate(twin.to("cpu")))
-    assert len(steps) == 6
+    assert len(steps) == 5
     reference = weakref.ref(twin)
     del twin
     assert reference() is None

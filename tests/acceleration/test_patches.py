@@ -1,6 +1,7 @@
 """Whatever changes the plain model's result must change the accelerated model's too."""
 
 import contextlib
+import copy
 import functools
 import types
 import warnings
@@ -16,9 +17,8 @@ from transformers.models.llama import modeling_llama as llama
 
 import qlinear
 from acceleration.twins import assert_follows, cache_of, generate, pair
-from qlinear.acceleration import eligibility
-from qlinear.acceleration.eligibility import modules_obstacle
 from qlinear.acceleration.patches import Patches
+from qlinear.acceleration.snapshot import Snapshot
 from tiny_checkpoints import TOKENS, distance, float_model, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:qlinear. accelerate gains nothing", "ignore:.*past_key_values")
@@ -86,13 +86,8 @@ PATCHES = {
     "local attention": local_attention,
     "eager attention": patched_eager,
     "mask": lambda patch, _: register(patch, MASKS, "sdpa", short_sighted),
-    "mask helper": lambda patch, model: (
-        patch.setattr(llama, "create_causal_mask", masking_utils.create_sliding_window_causal_mask),
-        setattr(model.config, "sliding_window", 3),
-    ),
     "rotation": halving(llama, "apply_rotary_pos_emb"),
     "rotation helper": halving(llama, "rotate_half"),
-    "another model's rotation": lambda patch, _: patch.setattr(llama, "rotate_half", modeling_cohere.rotate_half),
     "torch's attention": halving(nn.functional, "scaled_dot_product_attention"),
     "MLP class": halving(llama.LlamaMLP, "forward"),
     "attention class": halving(llama.LlamaAttention, "forward"),
@@ -100,7 +95,6 @@ PATCHES = {
     "call of a class": halving(llama.LlamaMLP, "__call__"),
     "cache class": halved_keys,
     "hub kernel": hub_kernel,
-    "layer order": lambda patch, model: patch.setattr(model.model, "layers", model.model.layers[::-1]),
 }
 
 
@@ -133,7 +127,8 @@ def test_a_patch_takes_the_plain_path_with_one_notice(name, is_later, monkeypatc
 def test_stock_code_is_no_obstacle(kind, implementation):
     model = float_model(kind)
     model.config._attn_implementation = implementation
-    assert modules_obstacle(model) is None and Patches(model).obstacle is None
+    patches = Patches(model)
+    assert not any(patches.obstacle_in(module, name) for name, module in model.named_modules())
 
 
 def test_the_fast_path_returns_once_a_patch_is_gone(device, monkeypatch, steps):
@@ -143,7 +138,7 @@ def test_the_fast_path_returns_once_a_patch_is_gone(device, monkeypatch, steps):
         assert_follows(plain, generate(fast))
     assert not steps
     assert_follows(plain, generate(fast))
-    assert len(steps) == 6
+    assert len(steps) == 5
 
 
 def test_a_global_hook_sees_every_module(device):
@@ -172,16 +167,22 @@ SETTINGS = {
     "fewer layers": setting("config.num_hidden_layers", 1),
     "not causal": setting("config.is_causal", False),
     "one layer not causal": setting("model.layers.0.self_attn.is_causal", False),
+    "layer order": lambda patch, model: setattr(model.model, "layers", model.model.layers[::-1]),
+    "another model's rotation": lambda patch, _: patch.setattr(llama, "rotate_half", modeling_cohere.rotate_half),
+    "another mask": lambda patch, model: (
+        patch.setattr(llama, "create_causal_mask", masking_utils.create_sliding_window_causal_mask),
+        setattr(model.config, "sliding_window", 3),
+    ),
 }
 
 
 @pytest.mark.filterwarnings("ignore:qlinear. accelerate leaves")
 @pytest.mark.parametrize("name", SETTINGS)
-def test_a_later_setting_takes_effect(device, name):
+def test_a_later_setting_takes_effect(device, name, monkeypatch):
     plain, fast = pair(device)
     before = generate(fast).logits[0]
     for model in (plain, fast):
-        SETTINGS[name](None, model)
+        SETTINGS[name](monkeypatch, model)
     found, expected = (generate(model).logits[0] for model in (fast, plain))
     assert distance(found, expected) < (1e-5 if device == "cpu" else 1e-2)
     assert distance(before, expected) > 5e-2
@@ -228,7 +229,39 @@ def test_a_change_between_two_calls_of_generate_on_one_cache_takes_effect():
 def test_steps_do_not_look_over_every_module(beams, monkeypatch):
     _, fast = pair("cpu")
     generate(fast)
-    looks, fingerprint = [], eligibility.fingerprint
-    monkeypatch.setattr(eligibility, "fingerprint", lambda model: looks.append(None) or fingerprint(model))
+    looks, is_current = [], Snapshot.is_current
+    monkeypatch.setattr(Snapshot, "is_current", lambda *arguments: looks.append(None) or is_current(*arguments))
     generate(fast, num_beams=beams)
     assert len(looks) == 1
+
+
+class Counting(llama.LlamaForCausalLM):
+    """As remote code is, it comes from outside transformers."""
+
+    calls = 0
+
+    def forward(self, input_ids, past_key_values=None, position_ids=None, **keywords):
+        self.calls += 1
+        output = super().forward(input_ids, past_key_values=past_key_values, position_ids=position_ids, **keywords)
+        output.logits *= self.calls
+        return output
+
+
+def test_a_model_that_changes_as_it_runs_is_left_alone(recordings):
+    plain = float_model()
+    plain.__class__ = Counting
+    fast = qlinear.accelerate(copy.deepcopy(plain))
+    with one_notice():
+        for _ in range(3):
+            assert torch.equal(logits(fast), logits(plain))
+    assert fast.calls == 3 and not recordings
+
+
+def test_foreign_code_must_vouch_for_a_static_cache(steps):
+    plain = float_model()
+    plain.__class__ = type(
+        "Remote", (llama.LlamaForCausalLM,), {"_can_compile_fullgraph": False, "__module__": __name__}
+    )
+    with pytest.warns(UserWarning, match="Remote does not declare that it works with a static cache"):
+        assert_follows(plain, generate(qlinear.accelerate(copy.deepcopy(plain))))
+    assert not steps

@@ -8,6 +8,7 @@ import qlinear
 from tiny_checkpoints import TOKENS, distance, float_model
 
 GREEDY = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
+PADDED = torch.tensor([[1] * 12, [0] * 5 + [1] * 7])
 
 
 def pair(device, kind="llama", scheme="w4a16", **changes):
@@ -23,6 +24,10 @@ def generate(model, tokens=TOKENS, mask=None, **options):
     mask = torch.ones_like(tokens) if mask is None else mask
     options = GREEDY | {"output_logits": True, "return_dict_in_generate": True} | options
     return model.generate(tokens.to(model.device), attention_mask=mask.to(model.device), **options)
+
+
+def programs_of(fast):
+    return [program for variants in fast.forward._paths.programs._found.values() for program in variants]
 
 
 def cache_of(output):
