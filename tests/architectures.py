@@ -37,7 +37,8 @@ SIZES = {
 SIZE_OF = {key: size for size, keys in SIZES.items() for key in keys.split()}
 
 
-CHANGES = {  # where the default has no experts
+CHANGES = {  # where the default does not shrink, or has no experts
+    "GPTNeoForCausalLM": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
     "Gemma4ForCausalLM": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128},
 }
 NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")

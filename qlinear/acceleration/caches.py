@@ -80,7 +80,7 @@ class Growing:
             (type(layer), window_of(layer), vars(layer).get("record_past"), length)
             for layer, length in zip(cache.layers, self._lengths, strict=True)
         )
-        self.mask_width = None  # the past and the new tokens
+        self.spans: list[str] = []  # the names of the sizes that count empty slots too. The first is the mask's
 
     def stand_in(self, recorder: Recorder) -> Any:
         twin, layers = _copy_of(self._cache), recorder.input(object())
@@ -143,7 +143,7 @@ class Fixed:
         layers = tuple((type(layer), window_of(layer)) for layer in cache.layers)
         dims = tuple((place, one.dtype, self._dims(place)) for place, one in tensors.items())
         self.kind: Any = layers, dims, flags_of(cache)
-        self.mask_width = "span"
+        self.spans = ["span", *(f"slots_{one.window}" for one in slots)]
 
     def stand_in(self, recorder: Recorder) -> Any:
         twin, sizes = _copy_of(self._cache), recorder.sizes

@@ -35,6 +35,10 @@ class Call(NamedTuple):
             return None
         call = cls(inputs, mask, cache, given, others, *main[0].shape[:2])
         others.update({name: inputs.pop(name) for name in list(inputs) if "length" not in call.dims(name)})
+        if (kept := given.get(KEPT, 0)) > 1 and call.length > 1:  # as a tensor, so that one record serves any count
+            inputs[KEPT] = torch.arange(max(0, call.length - given.pop(KEPT)), call.length, device=call.device)
+        elif kept > 1:
+            given[KEPT] = 1
         return call
 
     @property
@@ -45,8 +49,13 @@ class Call(NamedTuple):
         """In the order in which a program takes them."""
         return [one.contiguous() for one in (*self.inputs.values(), self.mask) if one is not None]
 
+    def sizes(self) -> dict[str, int]:
+        return {"batch": self.batch, "length": self.length, "kept": len(self.inputs.get(KEPT, ()))}
+
     def dims(self, name: str) -> Dims:
         """Of an input. Positions may have further dimensions in front, and embeddings have one behind."""
+        if name == KEPT:
+            return ("kept",)
         dims: list[str | int] = [*self.inputs[name].shape]
         last = len(dims) - 1 - (name in (EMBEDDINGS, *ROTATION))
         for place, role, size in ((last, "length", self.length), (last - 1, "batch", self.batch)):

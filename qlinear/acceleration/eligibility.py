@@ -86,8 +86,7 @@ def cache_obstacle(model: Any, cache: Any) -> str | None:
 
 
 def step_obstacle(model: Any) -> str | None:
-    """Code that takes the length of its keys for the count of tokens would be wrong on buffers. Every decoder of
-    transformers has been tried; anyone else's must vouch for itself."""
+    """spans.py knows the ways in which transformers' decoders go wrong on buffers. Others must vouch for themselves."""
     if type(model).__module__.startswith("transformers.models.") or private_names.takes_static_cache(model):
         return None
     return f"{type(model).__name__} does not declare that it works with a static cache"

@@ -1,5 +1,6 @@
 """Finds the layers of a record that read the same input, and makes them one launch."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from qlinear.acceleration.recorder import Recorder
+from qlinear.acceleration.snapshot import modules_of
 from qlinear.layers.merged import merge, obstacle
 from qlinear.notices import Notices
 
@@ -18,13 +20,21 @@ class Merges:
         self._names: Mapping[int, str] = {id(module): name for name, module in model.named_modules()}
         self._merged: dict[tuple[nn.Module, ...], nn.Module] = {}
         self._members: set[nn.Module] = set()
+        # An adapter is swapped, trained and saved by itself, and a tied weight cannot lie in two merged layers.
+        weights = {module: [*map(id, module.parameters(recurse=False))] for module in modules_of(model)}
+        owners = Counter(weight for own in weights.values() for weight in own)
+        self._kept_apart = {
+            module
+            for module, own in weights.items()
+            if ".lora_" in self._names[id(module)] or any(owners[weight] > 1 for weight in own)
+        }
 
     def apply(self, recorder: Recorder, notices: Notices) -> None:
         readers: dict[Any, list[Any]] = {}
         for node in recorder.graph.nodes:
             if node.op == "call_module" and recorder.is_stable(node.args[0]) and recorder.is_stable(node):
                 layer = recorder.constants[node.target]
-                if ".lora_" not in self._names.get(id(layer), ""):  # which is swapped, trained and saved by itself
+                if layer not in self._kept_apart:
                     readers.setdefault((node.args[0], type(layer)), []).append(node)
         for nodes in readers.values():
             layers = tuple(recorder.constants[node.target] for node in nodes)

@@ -24,6 +24,8 @@ from qlinear.acceleration.twin import RestlessError
 Model = TypeVar("Model", bound=nn.Module)
 
 LEFT_ALONE = "accelerate leaves this model as it is, since "
+SETTLED_CALLS = 200  # which take about as long on the plain path as the recordings do
+MOST_QUICK_CHANGES = 3  # in a row, each within that many calls of the last
 
 
 def accelerate(model: Model) -> Model:
@@ -61,6 +63,7 @@ class FastForward:
 
     _paths: Paths | None
     _snapshot: Snapshot | None
+    _quick_changes: int
     _last_cache: Callable[[], Any] | None
 
     def __init__(self, model: Any) -> None:
@@ -97,6 +100,7 @@ class FastForward:
             self._snapshot and self._snapshot.is_current(model)
         )
         if has_changed or (self._paths is not None and self._paths.patches.have_changed()):
+            self._quick_changes = self._quick_changes + 1 if self._paths and self._calls < SETTLED_CALLS else 0
             self._forget()
             if cause := eligibility.placement_obstacle(model):
                 self.notify(LEFT_ALONE + cause)
@@ -106,10 +110,12 @@ class FastForward:
         self._hooks: int = hooks
         return self._paths is not None
 
-    def convert(self, *arguments: Any, **keywords: Any) -> Any:
+    def convert(self, function: Callable[[Tensor], Tensor], *arguments: Any, **keywords: Any) -> Any:
         """Stands in for Module._apply, so that moving the model off a GPU leaves nothing of it there."""
-        self._forget()
-        return type(self.model)._apply(self.model, *arguments, **keywords)
+        model, self._last_cache = self.model, None
+        if function(probe := torch.empty(0, dtype=model.dtype, device=model.device)) is not probe:
+            self._forget()
+        return type(model)._apply(model, function, *arguments, **keywords)
 
     def start_generating(self, *arguments: Any, **keywords: Any) -> StoppingCriteriaList:
         """Stands in for what makes generate's criteria. They are the first to see each new token."""
@@ -127,7 +133,7 @@ class FastForward:
 
     def _forget(self) -> None:
         self._paths = self._snapshot = self._last_cache = None
-        self._hooks, self._is_restless = -1, False
+        self._hooks, self._is_restless, self._calls = -1, False, 0
 
     def _try_fast(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if len(arguments) > 1 or (arguments and (TOKENS in keywords or model.main_input_name != TOKENS)):
@@ -146,6 +152,9 @@ class FastForward:
         if call.cache is None:
             call = call._replace(cache=DynamicCache(config=model.config))
         self._last_cache = weakref.ref(call.cache) if isinstance(call.cache, DynamicCache) else None
+        self._calls += 1
+        if self._quick_changes > MOST_QUICK_CHANGES and self._calls < SETTLED_CALLS:
+            return self._leave("the model keeps changing, and recording it each time would cost more than it saves")
         if cause := eligibility.cache_obstacle(model, call.cache):
             return self._leave(cause)
         past = eligibility.past_tokens(call)
@@ -173,7 +182,7 @@ class FastForward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._model, self.notify = weakref.ref(state["_model"]), state["notify"]
         self._cache_keyword: Any = eligibility.cache_keyword(state["_model"])
-        self._lock = threading.Lock()
+        self._lock, self._quick_changes = threading.Lock(), 0
         self._forget()
 
 

@@ -10,6 +10,7 @@ from qlinear import private_names
 from qlinear.acceleration import eligibility
 from qlinear.acceleration.caches import Growing, is_filled, is_recurrent, state_places, was_reset, window_of
 from qlinear.acceleration.calls import KEPT, POSITIONS, ROTATION, Call
+from qlinear.acceleration.graphs import await_graphs
 from qlinear.acceleration.programs import Programs
 from qlinear.acceleration.prompts import Prompts, is_worth_a_graph
 from qlinear.acceleration.recorder import UnrecordableError
@@ -60,7 +61,7 @@ class Paths:
 
     def _replay_prompt(self, model: Any, call: Call) -> Any:
         prompt = self._prompts.find(model, call)
-        self.replay.take_stream(call.device)
+        await_graphs(call.device)
         outputs = prompt(call)
         self.replay.move_in(call, call.length)  # out of the graph's memory
         return prompt.program.output(model, outputs, call.cache)

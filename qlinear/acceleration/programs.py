@@ -19,6 +19,7 @@ from qlinear.acceleration.merging import Merges
 from qlinear.acceleration.patches import Patches
 from qlinear.acceleration.recorder import READS_VALUES, Recorder, UnrecordableError
 from qlinear.acceleration.snapshot import LIVE_FIELDS
+from qlinear.acceleration.spans import require_any_span
 from qlinear.acceleration.twin import RestlessError, Twin
 from qlinear.kernels import decoder
 from qlinear.kernels.heuristic import Setting
@@ -65,7 +66,7 @@ class Programs:
 
     def find(self, model: Any, call: Call, cache: Growing | Fixed) -> tuple[Program, tuple[int, ...]]:
         """And the sizes to call it with. Raises UnrecordableError, and does so quickly from the second time on."""
-        sizes = {"batch": call.batch, "length": call.length} | cache.sizes
+        sizes = call.sizes() | cache.sizes
         mask_type = None if call.mask is None else call.mask.dtype
         kind = call.kind(), mask_type, cache.kind, tuple((name, min(size, 2)) for name, size in sizes.items())
         variants, values = self._found.setdefault(kind, []), tuple(sizes.values())
@@ -107,7 +108,7 @@ class Programs:
                 keywords[name] = recorder.input(recorder.fake(tensor, shape))
             rotation += [keywords.pop(name) for name in ROTATION if name in keywords]
             if call.mask is not None:
-                width = symbols[cache.mask_width] if cache.mask_width else symbols["past"] + symbols["length"]
+                width = symbols[cache.spans[0]] if cache.spans else symbols["past"] + symbols["length"]
                 keywords[MASK] = recorder.input(recorder.fake(call.mask, (symbols["batch"], width)))
             keywords |= {name: recorder.fake(tensor) for name, tensor in call.carried.items()}
             stand_in = keywords[self._cache_keyword] = cache.stand_in(recorder)
@@ -121,6 +122,7 @@ class Programs:
             recorder.graph.output(recorder.nodes_of([*fields.values()]))
         twin.require_unchanged()
         patterns.fuse(recorder)
+        require_any_span(recorder.graph, [recorder.sizes[name] for name in cache.spans])
         self._merges.apply(recorder, notices)
         return Program(recorder, output, [*fields], caches[0], isinstance(cache, Fixed))
 

@@ -180,10 +180,8 @@ class Recorder(TorchDispatchMode):
     def _node_of(self, value: Any) -> Any:
         if isinstance(value, SYMBOLS):
             if (expression := value.node._expr) not in self._expressions:
-                place = len(self._expressions)
-                self._expressions[expression] = self.graph.call_function(
-                    operator.getitem, (self._expression_values, place)
-                )
+                node = self.graph.call_function(operator.getitem, (self._expression_values, len(self._expressions)))
+                node.meta["size"], self._expressions[expression] = value, node
             return self._expressions[expression]
         if id(value) in self._nodes:
             return self._nodes[id(value)][1]

@@ -10,8 +10,9 @@ from torch import Tensor
 from qlinear.acceleration.buffers import Shelf, shelves_for, span_for
 from qlinear.acceleration.caches import Fixed
 from qlinear.acceleration.calls import POSITIONS, ROTATION, TOKENS, Call
-from qlinear.acceleration.graphs import Graph, new_pool, side_stream
+from qlinear.acceleration.graphs import Graph, await_graphs, new_pool, side_stream
 from qlinear.acceleration.programs import Programs
+from qlinear.acceleration.recorder import UnrecordableError
 
 MOST_STEPS = 32  # that are kept. A window needs a new one whenever its tokens move
 MOST_MISSES = 2  # in one generate, after which no step starts early
@@ -86,29 +87,32 @@ class Replay:
         self._shelves: dict[Any, Shelf] = {}
         self._steps: dict[Hashable, Step] = {}
         self._pool: Any = None
-        self._stream: torch.cuda.Stream | None = None  # on which the buffers were last used
+        self._refusals: dict[Hashable, str] = {}
+        self._device = torch.device("cpu")
         self.start_generating()
+
+    def __del__(self) -> None:
+        await_graphs(self._device)  # before what a step that started in vain reads is freed
 
     def start_generating(self) -> None:
         self._last: Last | None = None
         self._misses = 0
 
     def step(self, model: Any, call: Call, past: int) -> Any:
+        if cause := self._refusals.get(call.kind()):  # before the cache is copied in vain
+            raise UnrecordableError(cause)
         is_at_home = bool(self._shelves) and all(shelf.holds(call.cache, past) for shelf in self._shelves.values())
         is_running = is_at_home and self._claim_early_step(call, past)
         self._last = None
-        self.take_stream(call.device)
+        await_graphs(call.device)
         if not is_at_home:
             self.move_in(call, past)
-        if (key := self._key(call, past)) not in self._steps:
-            if len(self._steps) == MOST_STEPS:
-                del self._steps[next(iter(self._steps))]
-            self._steps[key] = Step(self._programs, model, call, [*self._shelves.values()], past, self._pool)
-        step = self._steps[key]
+        step = self._steps.get(key := self._key(call, past)) or self._new_step(model, call, past, key)
         if not is_running:
             step.fill(call, past)
             step.run(self._notify)
         outputs = [one.clone() for one in step.outputs]
+        await_graphs(call.device)
         for shelf in self._shelves.values():
             shelf.extend(call.cache, past + 1)
         self._last = Last(step, key, past)
@@ -127,33 +131,12 @@ class Replay:
         if not (has_room and step.can_continue(sequences)):
             return
         with torch.cuda.device(sequences.device), torch.inference_mode(False):
-            self.take_stream(sequences.device)
+            await_graphs(sequences.device)
             step.advance(sequences[:, -1:], past + 1)
-            with torch.cuda.stream(side_stream(sequences.device)):
-                self.take_stream(sequences.device)
+            (stream := side_stream(sequences.device)).wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
                 step.run(self._notify)
         self._last = Last(step, key, past + 1, is_early=True)
-
-    def take_stream(self, device: torch.device) -> None:
-        """All callers share the buffers."""
-        if device.type == "cuda":
-            last, self._stream = self._stream, torch.cuda.current_stream()
-            if last is not None and last != self._stream:
-                self._stream.wait_stream(last)
-
-    def move_in(self, call: Call, past: int) -> None:
-        self._last = None
-        self.take_stream(call.device)
-        wanted, old = shelves_for(call.cache, call.device), self._shelves
-        if wanted != {key: [*shelf.buffers] for key, shelf in old.items()}:
-            self._steps.clear()
-        shelves, self._shelves = {key: old.get(key) or Shelf(*key) for key in wanted}, {}  # until all have moved
-        for key, shelf in shelves.items():
-            if not shelf.holds(call.cache, past):
-                shelf.move_in(call.cache, wanted[key], past, self._steps.clear)
-        self._shelves = shelves
-        if not self._steps:
-            self._pool = new_pool(call.device)
 
     def _claim_early_step(self, call: Call, past: int) -> bool:
         if self._last is None or not self._last.is_early:
@@ -162,6 +145,32 @@ class Replay:
         is_right = (key, its_past) == (self._key(call, past), past) and step.has_inputs_of(call, past)
         self._misses += not is_right
         return is_right
+
+    def move_in(self, call: Call, past: int) -> None:
+        self._last = None
+        await_graphs(call.device)
+        self._device = call.device
+        wanted, old = shelves_for(call.cache, call.device), self._shelves
+        if wanted != {key: [*shelf.buffers] for key, shelf in old.items()}:
+            self._steps.clear()
+        shelves, self._shelves = {key: old.get(key) or Shelf(*key) for key in wanted}, {}  # until all have moved
+        for key, shelf in shelves.items():
+            if not shelf.holds(call.cache, past):
+                shelf.move_in(call.cache, wanted[key], past, self._steps.clear)
+        self._shelves = shelves
+        await_graphs(call.device)
+        if not self._steps:
+            self._pool = new_pool(call.device)
+
+    def _new_step(self, model: Any, call: Call, past: int, key: Hashable) -> Step:
+        if len(self._steps) == MOST_STEPS:
+            del self._steps[next(iter(self._steps))]
+        try:
+            self._steps[key] = Step(self._programs, model, call, [*self._shelves.values()], past, self._pool)
+        except UnrecordableError as error:
+            self._refusals[call.kind()] = str(error)
+            raise
+        return self._steps[key]
 
     def _key(self, call: Call, past: int) -> Hashable:
         slots = tuple(shelf.slots(past) for shelf in self._shelves.values())

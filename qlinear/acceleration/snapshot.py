@@ -40,7 +40,10 @@ class Snapshot:
 
     def is_current(self, model: nn.Module) -> bool:
         objects = self._objects_in(model)
-        is_same = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+        others = itertools.compress(
+            zip(objects, self._objects, strict=False), map(operator.is_not, objects, self._objects)
+        )
+        is_same = len(objects) == len(self._objects) and all(_are_equal_settings(*pair) for pair in others)
         return is_same and self._numbers_now() == self._numbers
 
     def _objects_in(self, model: nn.Module) -> list[Any]:
@@ -55,6 +58,12 @@ class Snapshot:
 
     def _numbers_now(self) -> list[int]:
         return [*map(Tensor.data_ptr, self._tensors), *map(operator.attrgetter("_version"), self._versioned)]
+
+
+def _are_equal_settings(one: Any, other: Any) -> bool:
+    if type(one) is type(other) is tuple:
+        return len(one) == len(other) and all(map(operator.is_, one, other))
+    return type(one) is type(other) and isinstance(one, int | float | str) and one == other
 
 
 def _is_read(name: str, value: Any, is_root: bool) -> bool:

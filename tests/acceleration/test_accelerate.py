@@ -277,3 +277,59 @@ def test_the_stock_static_cache_compiles_without_a_break(scheme):
 def test_padding_is_hidden_from_attention_that_looks_ahead():
     plain, fast = pair("cpu", is_causal=False)
     assert distance(*(torch.stack(generate(model).logits) for model in (fast, plain))) < 1e-5
+
+
+def test_attention_that_counts_back_from_its_keys_takes_the_plain_path(captures):
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_layers": 2, "num_heads": 2, "window_size": 4}
+    config = transformers.GPTNeoConfig(**sizes, attention_types=[[["global", "local"], 1]], initializer_range=0.1)
+    plain = transformers.GPTNeoForCausalLM(config).eval()
+    with pytest.warns(UserWarning, match="takes the length of its keys"):
+        assert_follows(plain, generate(qlinear.accelerate(copy.deepcopy(plain))))
+    assert not captures
+
+
+@torch.no_grad()
+def test_one_record_serves_any_count_of_logits(device, recordings):
+    plain, fast = pair(device)
+    for kept in (2, 5, 12, 20):
+        found, expected = (model(TOKENS.to(device), logits_to_keep=kept).logits for model in (fast, plain))
+        assert found.shape == expected.shape and distance(found, expected) < (1e-5 if device == "cpu" else 1e-2)
+    assert len(recordings) == 1
+
+
+def test_moving_the_model_to_where_it_is_costs_no_recording(device, recordings):
+    plain, fast = pair(device, scheme="mxfp4")
+    for _ in range(2):
+        assert_follows(plain, generate(fast.to(device).eval()))
+    assert len(recordings) == 2
+
+
+def test_a_model_that_keeps_changing_is_recorded_again_once_it_has_settled(recordings, steps, monkeypatch):
+    monkeypatch.setattr(qlinear.acceleration.model, "SETTLED_CALLS", 10)
+    plain, fast = pair("cpu")
+    with pytest.warns(UserWarning, match="keeps changing"):
+        for epsilon in range(8):
+            plain.model.norm.variance_epsilon = fast.model.norm.variance_epsilon = 1.0 + epsilon
+            assert_follows(plain, generate(fast, min_new_tokens=2, max_new_tokens=2))
+    assert len(recordings) <= 2 * 4
+    steps.clear()
+    assert_follows(plain, generate(fast, min_new_tokens=12, max_new_tokens=12))
+    assert steps
+
+
+def test_a_tied_weight_stays_one_tensor():
+    plain = float_model(initializer_range=0.1)
+    plain.model.layers[1].mlp.up_proj.weight = plain.model.layers[0].mlp.up_proj.weight
+    generate(fast := qlinear.accelerate(copy.deepcopy(plain)))
+    for model in (plain, fast):
+        model.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    assert_follows(plain, generate(fast))
+
+
+@pytest.mark.gpu
+def test_two_models_take_turns_though_their_steps_start_in_vain():
+    pairs = [pair("cuda", scheme=None) for _ in range(2)]
+    enough = [lambda tokens, _: torch.full_like(tokens[:, 0], tokens.shape[1] > 14, dtype=torch.bool)]
+    outputs = [(plain, generate(fast, stopping_criteria=enough)) for _ in range(3) for plain, fast in pairs]
+    for plain, output in outputs:
+        assert_follows(plain, output)
