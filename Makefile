@@ -5,7 +5,8 @@ ARGS ?=
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 RUN := .venv/bin/python
-SANITIZED := $(RUN) -m pytest -q -m gpu tests/kernels/test_hazards.py
+SANITIZED := $(RUN) -m pytest -q -m gpu tests/kernels/test_hazards.py tests/kernels/test_decoder.py \
+	-k 'hazards or bf16 and (attention and not 34 or 264-heads or 5120-dense or silu-heads or rotation)'
 
 .PHONY: demo test build lint sanitize clean
 

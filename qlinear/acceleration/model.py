@@ -96,9 +96,8 @@ class FastForward:
         Looking over every module takes a while, so a decode step does that only if a hook was added anywhere.
         """
         model, hooks = self.model, RemovableHandle.next_id
-        has_changed = not (is_step and hooks == self._hooks) and not (
-            self._snapshot and self._snapshot.is_current(model)
-        )
+        is_trusted = is_step and hooks == self._hooks
+        has_changed = not (is_trusted or (self._snapshot and self._snapshot.is_current(model)))
         if has_changed or (self._paths is not None and self._paths.patches.have_changed()):
             self._quick_changes = self._quick_changes + 1 if self._paths and self._calls < SETTLED_CALLS else 0
             self._forget()

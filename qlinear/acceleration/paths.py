@@ -29,13 +29,12 @@ class Paths:
             # It concerns no module now. To switch any other, each generate would walk over all the experts' layers.
             model.set_experts_implementation("eager")
         self.programs = Programs(model, cache_keyword, notify)
-        self.patches, self.replay = self.programs.patches, Replay(self.programs, notify)
+        self.patches, self.replay = self.programs.patches, Replay(self.programs, notify, model.device)
         self._prompts = Prompts(self.programs)
         self._is_paddable = not any(map(_mixes_tokens, modules_of(model.get_decoder())))
         self._windows = eligibility.masked_windows(model)
         self._rotaries = [one for one in model.get_decoder().children() if changes_with_length(one)]
-        attention = private_names.attention_name(model.config.get_text_config(decoder=True))
-        self._has_prompt_kernel = "flash" in attention or "flex" in attention
+        self._attention = private_names.attention_name(model.config.get_text_config(decoder=True))
 
     def run(self, model: Any, call: Call, past: int) -> Any:
         """None for a prompt that a record would not speed up: one with images, recurrent layers' loops over its
@@ -44,12 +43,14 @@ class Paths:
             if cause := eligibility.step_obstacle(model):
                 raise UnrecordableError(cause)
             return self.replay.step(model, self._with_rotation(call, past), past)
-        if call.carried or self._has_prompt_kernel or is_recurrent(call.cache):
+        if call.carried or self._attention not in ("sdpa", "eager") or is_recurrent(call.cache):
             return None
         if call.mask is not None and call.mask.all():  # which lets the model choose causal attention without a mask
             call = call._replace(mask=None)
         call = self._with_rotation(call, past)
-        if past == 0 and self._is_paddable and is_worth_a_graph(call) and not _is_recording(call.cache):
+        # Under eager attention, a token that may see nothing gets the mean of all the values, and so of more padding.
+        is_paddable = self._is_paddable and (call.mask is None or self._attention == "sdpa")
+        if past == 0 and is_paddable and is_worth_a_graph(call) and not _is_recording(call.cache):
             with contextlib.suppress(UnrecordableError):  # such as for code that takes no tensor as logits_to_keep
                 return self._replay_prompt(model, call)
         program, sizes = self.programs.find(model, call, Growing(call.cache, past))

@@ -79,7 +79,7 @@ class Programs:
             with _collected_afterwards():
                 try:
                     variants.append(self._record(model, call, cache, sizes, notices))
-                except (torch.OutOfMemoryError, RestlessError):
+                except (torch.OutOfMemoryError, RestlessError, Warning):
                     raise
                 except Exception as error:  # whatever a model's code does with a fake tensor that it cannot take
                     self._failures[kind] = _cause(error)

@@ -1,6 +1,7 @@
 """Decode steps as CUDA graphs, each of which can start before `generate` asks for it."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -82,17 +83,15 @@ class Last(NamedTuple):
 class Replay:
     """The buffers of one batch size, their steps, and the cache that lives in them."""
 
-    def __init__(self, programs: Programs, notify: Callable[[str], None]) -> None:
+    def __init__(self, programs: Programs, notify: Callable[[str], None], device: torch.device) -> None:
         self._programs, self._notify = programs, notify
         self._shelves: dict[Any, Shelf] = {}
         self._steps: dict[Hashable, Step] = {}
         self._pool: Any = None
         self._refusals: dict[Hashable, str] = {}
-        self._device = torch.device("cpu")
+        # So that a step which started in vain is over before what it reads is freed.
+        weakref.finalize(self, await_graphs, device).atexit = False
         self.start_generating()
-
-    def __del__(self) -> None:
-        await_graphs(self._device)  # before what a step that started in vain reads is freed
 
     def start_generating(self) -> None:
         self._last: Last | None = None
@@ -149,7 +148,6 @@ class Replay:
     def move_in(self, call: Call, past: int) -> None:
         self._last = None
         await_graphs(call.device)
-        self._device = call.device
         wanted, old = shelves_for(call.cache, call.device), self._shelves
         if wanted != {key: [*shelf.buffers] for key, shelf in old.items()}:
             self._steps.clear()

@@ -86,11 +86,10 @@ def test_every_way_of_generating(name, device, steps, short_spans):
     torch.testing.assert_close(*beams, rtol=1e-5 if device == "cpu" else 2e-2, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("attention", ["default", "eager"])
 @pytest.mark.parametrize("name", CLASSES if os.environ.get("QLINEAR_ALL_DECODERS") else ["MambaForCausalLM"])
 def test_any_decoder_is_served_rightly_or_not_at_all(name, attention, short_spans, monkeypatch):
-    """All of them take a quarter of an hour. That is worth doing for each new release of transformers."""
+    """All of them take about six minutes on two cores. Run them for each new release of transformers."""
     for key in ("sliding_window", "attention_chunk_size"):
         monkeypatch.setitem(SIZE_OF, key, 6)
     model = lively_model(name, "cpu")
@@ -100,7 +99,9 @@ def test_any_decoder_is_served_rightly_or_not_at_all(name, attention, short_span
         expected = generate(model, mask=PADDED, max_new_tokens=16)
     except Exception:
         pytest.skip("it does not generate at a tiny size")
-    found = generate(qlinear.accelerate(model), mask=PADDED, max_new_tokens=16)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = generate(qlinear.accelerate(model), mask=PADDED, max_new_tokens=16)
     assert distance(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-4
 
 
