@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from qlinear.hf.load import from_pretrained as from_pretrained
     from qlinear.hf.quantizer import QuantizationConfig as QuantizationConfig
     from qlinear.offline.quantize import quantize_checkpoint as quantize_checkpoint
+    from qlinear.plugins.path_loading import disable as disable
+    from qlinear.plugins.path_loading import enable as enable
 
 __all__ = ["QuantExperts", "QuantLinear", "quantize_model", "scaled_mm"]
 # These need transformers, which is optional and slow to import.
 _WITH_TRANSFORMERS = {
     "accelerate": "acceleration.model",
+    "disable": "plugins.path_loading",
+    "enable": "plugins.path_loading",
     "from_pretrained": "hf.load",
     "quantize_checkpoint": "offline.quantize",
     "QuantizationConfig": "hf.quantizer",

@@ -38,6 +38,14 @@ def has_loaded_adapter(model: Any) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
+def take_callers_keywords(keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Removes what pipelines and Auto classes add to `from_pretrained`. Returns any adapter, and its keywords."""
+    for name in ("_from_auto", "_from_pipeline", "_commit_hash"):
+        keywords.pop(name, None)
+    of_adapter = dict(keywords.pop("adapter_kwargs", None) or {})
+    return of_adapter.pop("_adapter_model_path", None), of_adapter
+
+
 def device_mesh(model: Any) -> Any:
     return model._device_mesh
 

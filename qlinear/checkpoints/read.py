@@ -35,8 +35,7 @@ class Checkpoint:
 
 
 def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **hub: Any) -> Checkpoint:
-    name = os.fspath(Path(name).expanduser() if str(name).startswith("~") else name)
-    fetch = fetcher(name, hub)
+    fetch = fetcher(name := expanded(name), hub)
     if (path := fetch("config.json")) is None:
         raise CheckpointError(f"{name} has no config.json, so it is not a transformers checkpoint")
     config = read_json(path)
@@ -58,6 +57,21 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None, **
     if reader is None and any(f"{one.removesuffix('.header')}.codes" in entries for one in headers):
         reader = PackedReader(config)  # a model whose inner part was quantized saves its buffers as they are
     return Checkpoint(name, hub, fetch, config, quantization, reader, files)
+
+
+def expanded(name: str | os.PathLike[str]) -> str:
+    return os.fspath(Path(name).expanduser() if str(name).startswith("~") else name)
+
+
+def adapted_base(name: str | os.PathLike[str], hub: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """If `name` holds only an adapter: the model that it was trained on, and the keywords to fetch that with."""
+    fetch = fetcher(expanded(name), hub)
+    if fetch("config.json") is not None or (path := fetch(ADAPTER_CONFIG)) is None:
+        return None
+    adapter = read_json(path)
+    if not (base := adapter.get("base_model_name_or_path", str, "")):
+        raise adapter.error("base_model_name_or_path", "is empty. Load the base model, and call its load_adapter")
+    return base, hub | {"revision": adapter.get("revision", str, "") or None, "subfolder": ""}
 
 
 def has_adapter(checkpoint: Checkpoint) -> bool:

@@ -11,7 +11,16 @@ import transformers
 from torch import Tensor
 from transformers.utils import is_peft_available
 
-from qlinear.checkpoints.read import HUB_KEYWORDS, Checkpoint, file_keywords, has_adapter, open_checkpoint, stored_dtype
+from qlinear.checkpoints.read import (
+    HUB_KEYWORDS,
+    Checkpoint,
+    adapted_base,
+    expanded,
+    file_keywords,
+    has_adapter,
+    open_checkpoint,
+    stored_dtype,
+)
 from qlinear.formats.kv_cache import KvCache
 from qlinear.formats.settings import CheckpointError
 from qlinear.hf.adapters import STORED_ADAPTER, load_whole_adapter
@@ -36,7 +45,8 @@ def from_pretrained(
     """Loads a transformers model with its quantized weights packed, one layer at a time.
 
     Args:
-        name: a folder or a hub name. GPTQ, AWQ, auto-round, compressed-tensors, FP8, packed or float.
+        name: a folder or a hub name. GPTQ, AWQ, auto-round, compressed-tensors, FP8, packed or float; or a PEFT
+            adapter, which is loaded onto the model that it names.
         scheme: a preset or a config file. A float checkpoint is quantized to it. A quantized one keeps its weights
             and takes only a preset's activations, so "w4a8-fp8" runs a W4A16 checkpoint as W4A8.
         skip: modules of a float checkpoint to leave float, as in `quantize_model`.
@@ -52,6 +62,17 @@ def from_pretrained(
         raise TypeError("the weights come from the checkpoint, so state_dict is not taken; use quantize_model instead")
     trusted, wants_info = (bool(keywords.pop(key, False)) for key in ("trust_remote_code", "output_loading_info"))
     hub = {key: keywords.pop(key) for key in HUB_KEYWORDS if key in keywords}
+    if base := adapted_base(name, hub):
+        return _with_adapter(
+            name,
+            hub,
+            *base,
+            wants_info,
+            quantization_config=wanted,
+            model_class=model_class,
+            trust_remote_code=trusted,
+            **keywords,
+        )
     checkpoint = open_checkpoint(name, keywords.get("variant"), **hub)
     if (adapted := has_adapter(checkpoint)) and not is_peft_available():
         raise ImportError(
@@ -94,6 +115,28 @@ def from_pretrained(
                 part.hf_quantizer.remove_quantization_config(part)
         remedy = "" if wanted else "; pass scheme= to quantize it"
         warnings.warn(f"qlinear: {checkpoint.name} was loaded with no quantized layer{remedy}", stacklevel=2)
+    return (model, info) if wants_info else model
+
+
+def _with_adapter(
+    name: str | os.PathLike[str],
+    hub: dict[str, Any],
+    base: str,
+    base_hub: dict[str, Any],
+    wants_info: bool,
+    **keywords: Any,
+) -> Any:
+    if not is_peft_available():
+        raise ImportError(f"{name} holds an adapter. Install peft to load it")
+    try:
+        if adapted_base(base, base_hub):
+            raise CheckpointError(f"{name} is an adapter for {base}, which is an adapter too")
+        model, info = from_pretrained(base, output_loading_info=True, **base_hub, **keywords)
+    except OSError as error:
+        raise type(error)(
+            f"{name} is an adapter for {base}, but {error}. If that has moved, load it, and call its load_adapter"
+        ) from error
+    load_whole_adapter(type(model).load_adapter, model, expanded(name), adapter_kwargs=file_keywords(hub))
     return (model, info) if wants_info else model
 
 
