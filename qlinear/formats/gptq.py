@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qlinear.formats.base import Recipe, Shape, StoredModule, UnfitError, Writer, integer_zeros, is_head
+from qlinear.formats.fusion import vllm_modules
 from qlinear.formats.keys import (
     AUTO_ROUND_ACTIVATIONS,
     AUTO_ROUND_TUNING,
@@ -209,8 +210,13 @@ class GptqWriter(Writer):
 
     def settings(self, float_layers: list[str], aliases: Mapping[str, list[str]]) -> dict[str, Any]:
         ((usual, _),) = Counter(self._groupings.values()).most_common(1)
-        rules: dict[str, Any] = {f"-:{_only(name)}": {} for name in float_layers}
-        rules |= {f"+:{_only(name)}": own._asdict() for name, own in self._groupings.items() if own != usual}
+        groupings: dict[str, Grouping | None] = {**dict.fromkeys(float_layers), **self._groupings}
+        # vLLM matches the rules against the names of its own modules, such as qkv_proj.
+        for name, parts in vllm_modules(groupings).items():
+            if len({groupings[part] for part in parts}) == 1:
+                groupings.setdefault(name, groupings[parts[0]])
+        rules: dict[str, Any] = {f"-:{_only(name)}": {} for name, own in groupings.items() if own is None}
+        rules |= {f"+:{_only(name)}": own._asdict() for name, own in groupings.items() if own and own != usual}
         return usual._asdict() | {
             "quant_method": "gptq",
             "checkpoint_format": "gptq" if self._v1 else "gptq_v2",

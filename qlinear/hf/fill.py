@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from qlinear.checkpoints.source import LayerSource
+from qlinear.formats.fusion import sharing_global_scales
 from qlinear.formats.settings import CheckpointError
 from qlinear.hf.match import Match
 from qlinear.hf.names import SaveNames
@@ -20,7 +21,6 @@ from qlinear.layers.linear import QuantLinear
 from qlinear.models.anatomy import joined
 from qlinear.models.convert import require_finite
 from qlinear.models.experts import replace_experts
-from qlinear.models.fusion import sharing_global_scales
 from qlinear.models.rules import Rules
 from qlinear.models.stacks import expert_linears, is_stacked_experts, linear_from, slices_of, stacked_parameters
 from qlinear.models.targets import Target, select_layers

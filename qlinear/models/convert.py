@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from qlinear.formats.fusion import sharing_global_scales
 from qlinear.kernels.layout import pack
 from qlinear.layers.dispatch import hook_like, hook_of, weights_present
 from qlinear.layers.floats import float_weight, weight_shape
 from qlinear.layers.linear import QuantLinear
 from qlinear.models.anatomy import joined, top_k_of
 from qlinear.models.experts import replace_experts
-from qlinear.models.fusion import sharing_global_scales
 from qlinear.models.rules import load_rules
 from qlinear.models.stacks import expert_linears, is_stacked_experts, own_copy
 from qlinear.models.targets import Selection, Target, select_layers

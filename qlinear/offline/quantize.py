@@ -13,6 +13,7 @@ from qlinear.checkpoints.folders import check_target
 from qlinear.checkpoints.read import refuse_adapter
 from qlinear.corpus.windows import Calibration, calibration_windows
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
+from qlinear.formats.fusion import sharing_global_scales
 from qlinear.formats.gpt_oss import GptOssWriter
 from qlinear.hf.companions import has_tokenizer
 from qlinear.hf.gpt_oss import fits_own_format
@@ -20,7 +21,6 @@ from qlinear.hf.names import SaveNames
 from qlinear.hf.survey import Survey, survey
 from qlinear.hf.tokenizer import load_tokenizer
 from qlinear.kernels.tiling import channel_exponents
-from qlinear.models.fusion import sharing_global_scales
 from qlinear.models.rules import Patterns, load_rules
 from qlinear.offline.block import Result, round_layer
 from qlinear.offline.calibrate import calibrated_layers

@@ -1,28 +1,25 @@
 """Why vLLM would not serve a compressed-tensors checkpoint, or not exactly, by its source."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from qlinear.formats.fusion import fused_layers, stacked_layers
 from qlinear.hf.describe import float_layers
 from qlinear.hf.gpt_oss import fits_own_format
 from qlinear.hf.survey import Survey
-from qlinear.models.fusion import fused_layers
+from qlinear.models.anatomy import is_indexer
 from qlinear.notices import Notices
 from qlinear.number_types import Number
+from qlinear.offline.block import Target
 from qlinear.offline.summary import LayerSummary
 from qlinear.scheme import ALL
 
-EXPERTS = re.compile(r".*\bexperts(?=\.\d+\.)")
+FP8_BLOCK = 128
 
 
 def vllm_obstacles(survey: Survey, layers: Mapping[str, LayerSummary]) -> Notices:
     found = Notices()
     every_layer = (*layers, *float_layers(survey.model, layers))
-    stacks: dict[str, list[str]] = defaultdict(list)
-    for name in every_layer:
-        if stack := EXPERTS.match(name):
-            stacks[stack[0]].append(name)
+    mamba_mixers = {name.removesuffix(".dt_proj") for name in every_layer if name.endswith(".dt_proj")}
 
     def differ(names: list[str]) -> bool:
         return len({layers[name].target[:2] if name in layers else None for name in names}) > 1
@@ -30,14 +27,28 @@ def vllm_obstacles(survey: Survey, layers: Mapping[str, LayerSummary]) -> Notice
     for name, layer in layers.items():
         for obstacle in _obstacles(layer):
             found.add(obstacle, name)
+        parent, _, leaf = name.rpartition(".")
+        if parent in mamba_mixers:
+            found.add("it has no quantized Mamba-1 mixer, so skip these", name)
+        if is_indexer(name) and leaf in ("wk", "weights_proj"):
+            found.add("it needs the indexer's wk and weights_proj float, so skip these", name)
     for parts in fused_layers(every_layer):
         if differ(parts):
             found.add("it fuses q/k/v and gate/up, so the parts need one scheme", parts[0])
         elif parts[0] in layers and layers[parts[0]].target.scheme.block_rows == ALL:
             found.add("it rounds weights with one scale again where it fuses them", parts[0])
-    for name, parts in stacks.items():
+        elif ragged := [part for part in parts[:-1] if part in layers and _ends_within_a_block(layers[part])]:
+            found.add(
+                "it fuses these with the next layer, so FP8 blocks need N to be a multiple of 128; give both "
+                "fp8-channel",
+                ragged[0],
+            )
+    for name, parts in stacked_layers(every_layer).items():
         if differ(parts):
             found.add("it stacks a block's experts, so all need one scheme and group size, static or not alike", name)
+        elif parts[0] in layers:
+            for obstacle in _obstacles_to_experts(layers[parts[0]].target):
+                found.add(obstacle, name)
     kinds = {name: layer.target.scheme.weights for name, layer in layers.items()}
     if survey.model.config.model_type == "gpt_oss" and not fits_own_format(survey.model, kinds):
         found.add(
@@ -64,9 +75,22 @@ def _obstacles(layer: LayerSummary) -> Iterator[str]:
     if scheme.is_blockwise and layer.is_conv1d:
         yield "it transposes GPT-2's FP8 and W8A8 weights as if they were float ones"
     if (scheme.weights, scheme.activations) == (Number.INT4, Number.INT8) and not scheme.symmetric:
-        yield "its W4A8 INT8 takes no zero points"
+        yield "its W4A8 INT8 takes no zero points in release 0.26"
     if (scheme.weights, scheme.activations) == (Number.INT4, Number.E4M3):
         if scheme.group_size != 128 or not scheme.symmetric or n % 128 or k % 128:
             yield "its W4A8 FP8 needs groups of 128, no zero points, and N and K that are multiples of 128"
         else:
             yield "its W4A8 FP8 needs Hopper and bf16, and rounds the scaled weights to e4m3"
+
+
+def _obstacles_to_experts(target: Target) -> Iterator[str]:
+    if target.scheme.activations is not Number.INT8:
+        return
+    if target.scheme.weights is Number.INT4:
+        yield "it runs experts with INT8 activations and 4-bit weights only on CPUs; give them w4a16"
+    elif target.static:
+        yield "its W8A8 INT8 experts take no static activation scales"
+
+
+def _ends_within_a_block(layer: LayerSummary) -> bool:
+    return layer.target.scheme.block_rows == FP8_BLOCK and layer.n % FP8_BLOCK != 0

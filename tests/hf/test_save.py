@@ -123,6 +123,25 @@ def test_another_format_steps_in_and_is_named(tmp_path, options, notice, method)
         model.save_pretrained(tmp_path)
 
 
+def test_gptq_rules_match_the_modules_that_vllm_fuses(tmp_path):
+    model = float_model("qwen3_moe", num_hidden_layers=4)
+    qlinear.quantize_model(model, "w4a16", group_size=64, skip=["0.self_attn", "1.mlp", "2.mlp", "2.self_attn"])
+    qlinear.quantize_model(model, "w8a16", group_size=64, skip=["2.mlp", "2.self_attn"])
+    model.hf_quantizer.save_format = "gptq"
+    with pytest.warns(UserWarning, match="plain transformers cannot read"):
+        check_reload(model, tmp_path)
+    settings = settings_in(tmp_path)
+
+    def bits(module):  # the first rule that matches decides
+        for text, rule in settings["dynamic"].items():
+            if re.match(text[2:], f"model.layers.{module}"):
+                return rule["bits"] if text.startswith("+:") else 16
+        return settings["bits"]
+
+    assert [bits(f"{block}.self_attn.qkv_proj") for block in range(4)] == [8, 4, 16, 4]
+    assert [bits(f"{block}.mlp.experts") for block in range(4)] == [4, 8, 16, 4]
+
+
 def test_saving_leaves_a_shared_config_alone(tmp_path):
     model = quantized(group_size=64)
     config = model.config

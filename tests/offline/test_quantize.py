@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import qlinear
+from architectures import tiny_model
 from qlinear.cli import main
 from qlinear.hf.tokenizer import load_tokenizer
 from qlinear.models.rules import load_rules
@@ -324,12 +325,42 @@ def test_the_plan_says_that_the_head_is_not_calibrated(tmp_path):
         ("llama", 'scheme = "w4a8-int8"\nstatic_activations = true', "static activation scales only"),
         ("llama", 'scheme = "fp8-channel"\n[[layers]]\nmatch = "q_proj"\nstatic_activations = true', "it fuses"),
         ("llama", 'scheme = "w8a8-int8"\nstatic_activations = true', None),
+        ("mixtral", 'scheme = "w8a8-int8"\nstatic_activations = true', "experts take no static"),
+        ("mixtral", 'scheme = "w8a8-int8"', None),
+        ("mixtral", 'scheme = "w4a8-int8"\ngroup_size = 64', "only on CPUs"),
+        (
+            "mixtral",
+            'scheme = "w4a8-int8"\ngroup_size = 64\n[[layers]]\nmatch = "experts"\nscheme = "w4a16"\ngroup_size = 64',
+            None,
+        ),
     ],
 )
 def test_obstacles_to_serving(tmp_path, kind, text, obstacle):
     source(tmp_path, kind)
     lines = plan_of(tmp_path, text, **CALIBRATED).vllm.lines()
     assert [obstacle in line for line in lines] == [True] if obstacle else not lines
+
+
+@pytest.mark.parametrize(("head_dim", "ragged"), [(64, True), (128, False)])
+def test_fp8_blocks_that_would_straddle_fused_parts_are_an_obstacle(tmp_path, head_dim, ragged):
+    source(tmp_path, head_dim=head_dim, num_attention_heads=2, num_key_value_heads=1, intermediate_size=256)
+    lines = plan_of(tmp_path, 'scheme = "fp8-block"').vllm.lines()
+    assert ["it fuses these" in line and "k_proj" in line for line in lines] == [True] * ragged
+    assert not plan_of(tmp_path, 'scheme = "fp8-block"\n[[layers]]\nmatch = "self_attn"\nscheme = "fp8-channel"').vllm
+
+
+@pytest.mark.parametrize(
+    ("kind", "servable", "other", "obstacle"),
+    [
+        ("JambaForCausalLM", 'skip = "mamba"', "", "Mamba-1 mixer"),
+        ("GlmMoeDsaForCausalLM", "", '[[layers]]\nmatch = "indexer"', "the indexer's wk"),
+    ],
+)
+def test_layers_that_vllm_needs_float_are_an_obstacle(tmp_path, kind, servable, other, obstacle):
+    tiny_model(kind).save_pretrained(tmp_path / "in")
+    assert not plan_of(tmp_path, f'scheme = "fp8-channel"\n{servable}').vllm
+    (line,) = plan_of(tmp_path, f'scheme = "fp8-channel"\n{other}').vllm.lines()
+    assert obstacle in line
 
 
 def test_an_expert_that_no_token_reached_is_no_obstacle_to_serving(tmp_path):
