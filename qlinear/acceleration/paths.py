@@ -11,6 +11,7 @@ from qlinear.acceleration import eligibility
 from qlinear.acceleration.caches import Growing, is_filled, is_recurrent, state_places, was_reset, window_of
 from qlinear.acceleration.calls import KEPT, POSITIONS, ROTATION, Call
 from qlinear.acceleration.graphs import await_graphs
+from qlinear.acceleration.patches import ATTENTIONS
 from qlinear.acceleration.programs import Programs
 from qlinear.acceleration.prompts import Prompts, is_worth_a_graph
 from qlinear.acceleration.recorder import UnrecordableError
@@ -18,6 +19,8 @@ from qlinear.acceleration.replay import Replay
 from qlinear.acceleration.snapshot import changes_with_length, modules_of
 from qlinear.layers.experts import QuantExperts
 from qlinear.layers.linear import QuantLinear
+
+UNRECORDABLE_ATTENTIONS = ATTENTIONS.keys() - {"sdpa", "eager"}  # an unknown one is refused, with a notice
 
 
 class Paths:
@@ -43,7 +46,7 @@ class Paths:
             if cause := eligibility.step_obstacle(model):
                 raise UnrecordableError(cause)
             return self.replay.step(model, self._with_rotation(call, past), past)
-        if call.carried or self._attention not in ("sdpa", "eager") or is_recurrent(call.cache):
+        if call.carried or self._attention in UNRECORDABLE_ATTENTIONS or is_recurrent(call.cache):
             return None
         if call.mask is not None and call.mask.all():  # which lets the model choose causal attention without a mask
             call = call._replace(mask=None)
