@@ -76,7 +76,7 @@ class Shelf:
         """One tensor at a time, so that the cache never exists twice. Graphs would keep the old buffers alive."""
         last, self._tenant, self._views, kept = self._tenant(), lambda: None, {}, 0
         if self.has_slots:
-            kept = min(past, self.window - 1) if self.window else past
+            kept = self._kept(past)
             if any(
                 one.get(cache).shape[2] != kept or cache.layers[one.layer].get_seq_length() != past for one in places
             ):
@@ -103,12 +103,16 @@ class Shelf:
 
     def extend(self, cache: Any, length: int) -> None:
         """Lets the cache see the token that a step has stored."""
-        kept = min(length, self.window - 1) if self.window else length
+        kept = self._kept(length)
         for place, buffer in self.buffers.items() if self.has_slots else ():
             layer = cache.layers[place.layer]
             self._views[place] = vars(layer)[place.name] = buffer.loan.narrow(2, length - kept - self.start, kept)
             if self.window:
                 layer.cumulative_length = length
+
+    def _kept(self, length: int) -> int:
+        """How many of that many tokens the cache holds."""
+        return min(length, self.window - 1) if self.window else length
 
     def _reclaim(self, buffer: Buffer, place: Place, last: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
         own = [*buffer.memory.shape]

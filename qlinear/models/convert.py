@@ -1,6 +1,6 @@
 """Replaces a model's linear layers in place, and reports what was and was not converted."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,12 +50,11 @@ class Report:
 def convert_layers(model: nn.Module, selection: Selection, scheme: Scheme) -> Report:
     """Bad weights raise an error before anything is replaced. `scheme` is the usual one, for the report."""
     report = Report(scheme, skipped=selection.skipped, bytes_before=_size_in_bytes(model))
-    peaks: dict[str, float] = {}
+    shared = sharing_global_scales({name: choice.scheme for name, choice in selection.choices().items()})
+    sharing, peaks = {name for names in shared for name in names}, dict[str, float]()
     for target in selection.targets:
-        peaks |= _checked_peaks(model.get_submodule(target.names[0]), target)
-    for names in sharing_global_scales(
-        {name: choice.scheme for name, choice in selection.choices().items() if name in peaks}
-    ):
+        peaks |= _checked_peaks(model.get_submodule(target.names[0]), target, sharing)
+    for names in shared:
         peaks |= dict.fromkeys(names, max(peaks[name] for name in names))
     for target in selection.targets:  # holds names, not modules, so that each float layer is freed once it is replaced
         _convert(model, target, peaks)
@@ -97,18 +96,21 @@ def _layers_in(module: nn.Module) -> Mapping[str, nn.Module]:
     return expert_linears(module) if is_stacked_experts(module) else {"": module}
 
 
-def _checked_peaks(module: nn.Module, target: Target) -> dict[str, float]:
-    """The largest magnitude in each weight, by the layer's full name."""
+def _checked_peaks(module: nn.Module, target: Target, wanted: Container[str]) -> dict[str, float]:
+    """Checks every weight. Returns the largest magnitude in those that are `wanted`, by the layer's full name."""
     peaks = {}
     with weights_present(module):
         layers = _layers_in(module)
         for part in target.choices:
+            name, layer = joined(target.names[0], part), layers[part]
             try:
-                peaks[joined(target.names[0], part)] = peak_of(float_weight(layer := layers[part]))
+                weight = float_weight(layer)
                 if layer.bias is not None and not real_tensor(layer.bias, "the bias").isfinite().all():  # type: ignore[arg-type]
                     raise ValueError("the bias holds NaN or infinity")
             except (TypeError, ValueError) as error:
-                raise type(error)(f"{joined(target.names[0], part)}: {error}. Nothing was converted") from None
+                raise type(error)(f"{name}: {error}. Nothing was converted") from None
+            if name in wanted:
+                peaks[name] = peak_of(weight)
     return peaks
 
 

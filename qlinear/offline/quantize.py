@@ -89,9 +89,8 @@ def quantize_checkpoint(
         results = _results(found, source, plan, windows, device)
         for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
             plan.layers[name].weight_error, plan.layers[name].output_error = result.weight_error, result.output_error
-            if (
-                result.layer.kind.is_integer and not result.layer.is_blockwise
-            ):  # raises for weights too large to load again
+            if result.layer.kind.is_integer and not result.layer.is_blockwise:
+                # Raises for weights too large to load again.
                 channel_exponents(result.layer.weight.scales, result.layer.weight.zeros, result.layer.kind.bits)
             yield from writer.write(names.stored(name), result.layer).items()
         for name in float_experts:
