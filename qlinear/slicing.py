@@ -4,9 +4,10 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from qlinear.number_types import FP4_GROUPS
-from qlinear.plain import BLOCK_COLUMNS, SMALLEST_GROUP, regrouped
+from qlinear.plain import BLOCK_COLUMNS, SMALLEST_GROUP, per_row, regrouped
 from qlinear.scheme import ALL, Scheme
 from qlinear.weight import QuantizedWeight
 
@@ -25,15 +26,30 @@ def cut_rows(weight: QuantizedWeight, scheme: Scheme, rows: slice) -> tuple[Quan
     return shard, replace(scheme, block_rows=height)
 
 
+def pick_rows(weight: QuantizedWeight, scheme: Scheme, rows: Tensor) -> tuple[QuantizedWeight, Scheme]:
+    """In any order. Unless they are a run, each gets its block's scales."""
+    if (rows.diff() == 1).all():
+        return cut_rows(weight, scheme, slice(int(rows[0]), int(rows[-1]) + 1))
+    return per_row(weight).rows(rows.to(weight.values.device)), replace(scheme, block_rows=1)
+
+
 def cut_columns(weight: QuantizedWeight, scheme: Scheme, columns: slice) -> tuple[QuantizedWeight, Scheme]:
-    """Where the columns start inside a group, its scales are repeated for smaller groups. See `column_obstacle`."""
+    """Where the columns start inside a group, its scales are repeated for smaller groups, or it is padded as
+    act-order's are. Raises ValueError for a scheme that allows neither."""
+    values, size, g_idx = weight.values[:, columns], math.gcd(weight.group_size, columns.start), weight.g_idx
     if weight.scales.shape[1] == 1:
-        return replace(weight, values=weight.values[:, columns]), scheme
-    size = math.gcd(weight.group_size, columns.start)
-    weight, groups = regrouped(weight, size), slice(columns.start // size, math.ceil(columns.stop / size))
+        return replace(weight, values=values), scheme
+    groups: slice | Tensor
+    if g_idx is None and size % _smallest_group(scheme) == 0:
+        weight, groups = regrouped(weight, size), slice(columns.start // size, math.ceil(columns.stop / size))
+        scheme = replace(scheme, group_size=size)
+    elif scheme.is_blockwise or scheme.weights.is_fp4:
+        raise ValueError(f"a shard from column {columns.start} would cut its groups of {weight.group_size}")
+    else:
+        g_idx = torch.arange(columns.stop, device=values.device) // weight.group_size if g_idx is None else g_idx
+        groups, g_idx = g_idx[columns].unique(return_inverse=True)
     zeros = None if weight.zeros is None else weight.zeros[:, groups]
-    shard = replace(weight, values=weight.values[:, columns], scales=weight.scales[:, groups], zeros=zeros)
-    return shard, replace(scheme, group_size=size)
+    return replace(weight, values=values, scales=weight.scales[:, groups], zeros=zeros, g_idx=g_idx), scheme
 
 
 def column_obstacle(weight: QuantizedWeight, scheme: Scheme, static: bool, width: int) -> str | None:
@@ -43,7 +59,10 @@ def column_obstacle(weight: QuantizedWeight, scheme: Scheme, static: bool, width
         return "each activation scale depends on a whole row (not so in fp8-block, or with static or 16-bit ones)"
     if weight.g_idx is not None:
         return "their groups are scattered over the columns (not so without act-order, in groups of 32, 64 or 128)"
-    unit = BLOCK_COLUMNS if scheme.is_blockwise else FP4_GROUPS.get(scheme.weights, SMALLEST_GROUP)
-    if width % unit and (dynamic or weight.scales.shape[1] > 1):
+    if width % (unit := _smallest_group(scheme)) and (dynamic or weight.scales.shape[1] > 1):
         return f"shards of {width} columns would cut their groups (not so where tp_size leaves a multiple of {unit})"
     return None
+
+
+def _smallest_group(scheme: Scheme) -> int:
+    return BLOCK_COLUMNS if scheme.is_blockwise else FP4_GROUPS.get(scheme.weights, SMALLEST_GROUP)

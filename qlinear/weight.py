@@ -39,7 +39,7 @@ class QuantizedWeight:
         """What a float layer with this weight most likely had."""
         return self.scales.dtype if self.scales.dtype in FLOAT_TYPES else torch.bfloat16
 
-    def rows(self, rows: slice) -> "QuantizedWeight":
+    def rows(self, rows: slice | Tensor) -> "QuantizedWeight":
         """Of a weight with scales for each row."""
         zeros, shared = None if self.zeros is None else self.zeros[rows], self.global_scale
         shared = shared if shared is None or len(shared) == 1 else shared[rows]

@@ -31,7 +31,7 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "modelopt": ModelOptReader,
 }
 ALIASES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "compressed_tensors": "compressed-tensors"}
-ALIASES |= dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), "modelopt")
+ALIASES |= dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), "modelopt") | {"gpt_oss_mxfp4": "mxfp4"}
 WRITERS: dict[str, Callable[[], Writer | None]] = {
     "compressed-tensors": CompressedTensorsWriter,
     "gptq": functools.partial(GptqWriter, v1=True),

@@ -16,7 +16,7 @@ from qlinear.formats.tensors import FLOATS, Entry, TensorSource
 from qlinear.notices import Notices
 from qlinear.number_types import Number
 from qlinear.plain import PlainLayer
-from qlinear.scheme import count_of
+from qlinear.scheme import Scheme, count_of
 from qlinear.weight import QuantizedWeight, stored_floats
 
 Shape = tuple[int, ...]
@@ -26,6 +26,11 @@ ONE_NUMBER: tuple[Shape, ...] = ((), (1,), (1, 1))
 
 def is_head(name: str) -> bool:
     return name.rpartition(".")[2] in ("lm_head", "embed_out")
+
+
+def is_usually_float(name: str) -> bool:
+    """A head or a router."""
+    return is_head(name) or name.rpartition(".")[2] in ("gate", "router", "shared_expert_gate")
 
 
 class Layer(Protocol):
@@ -139,6 +144,10 @@ class Reader(ABC):
 
     @abstractmethod
     def prepare(self, module: StoredModule) -> Recipe: ...
+
+    def described_scheme(self, layer: str) -> Scheme | None:
+        """What the config alone says of a linear layer, which is enough for random weights. None stands for float."""
+        raise CheckpointError(f"only the tensors of a {self.name} checkpoint show its layers' schemes")
 
 
 class UnfitError(ValueError):

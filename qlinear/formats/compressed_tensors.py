@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qlinear.activations import Activations
-from qlinear.formats.base import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule
+from qlinear.formats.base import CPU, ONE_NUMBER, Reader, Recipe, Shape, StoredModule, is_head
 from qlinear.formats.fp4 import Fp4Tensors
 from qlinear.formats.fp8 import FLOAT_WEIGHTS_NOTICE, require_wide_blocks
 from qlinear.formats.keys import REMEDY
@@ -16,8 +16,8 @@ from qlinear.formats.settings import Patterns, Settings
 from qlinear.formats.tensors import DTYPE_NAMES, FLOATS
 from qlinear.formats.words import unpack_words, word_count
 from qlinear.number_types import FP4_GROUPS, Number
-from qlinear.plain import BLOCK_COLUMNS, PlainLayer
-from qlinear.scheme import ALL, count_of
+from qlinear.plain import BLOCK_COLUMNS, PlainLayer, scheme_for
+from qlinear.scheme import ALL, Scheme, count_of
 from qlinear.weight import QuantizedWeight
 
 PACKED = "pack-quantized"
@@ -132,17 +132,26 @@ class CompressedTensorsReader(Reader):
 
         return recipe._replace(read=read)
 
+    def described_scheme(self, layer: str) -> Scheme | None:
+        if self._ignores(layer) or (group := self._targeted([layer], ["Linear"] * (not is_head(layer)))) is None:
+            return None
+        return scheme_for(group.kind, group.activations, group.columns, group.rows, group.symmetric)
+
     def _group_of(self, module: StoredModule) -> Group:
-        """An exact name comes first, then the patterns in sorted order, then the class."""
-        names = list(dict.fromkeys((module.prefix, module.name)))
         marker = next(filter(module.entry, self.markers), "weight")
-        if module.prefix in self._ignored or self._ignore_patterns.matching(module.prefix):
+        if self._ignores(module.prefix):
             raise module.error(marker, "belongs to a quantized layer, but the config has that layer under ignore")
+        if (group := self._targeted(dict.fromkeys((module.prefix, module.name)), module.classes)) is None:
+            raise module.error(marker, "belongs to a quantized layer, but no entry of config_groups targets that layer")
+        return group
+
+    def _ignores(self, name: str) -> bool:
+        return name in self._ignored or bool(self._ignore_patterns.matching(name))
+
+    def _targeted(self, names: Collection[str], classes: Collection[str]) -> Group | None:
+        """An exact name comes first, then the patterns in sorted order, then the class."""
         patterns = [f"re:{text}" for name in names for text in self._target_patterns.matching(name)]
-        for target in (*names, *patterns, *module.classes):
-            if target in self._groups:
-                return self._groups[target]
-        raise module.error(marker, "belongs to a quantized layer, but no entry of config_groups targets that layer")
+        return next((self._groups[target] for target in (*names, *patterns, *classes) if target in self._groups), None)
 
 
 def _patterns_among(targets: Iterable[str]) -> list[str]:

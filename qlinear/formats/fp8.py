@@ -3,13 +3,13 @@
 import torch
 
 from qlinear.activations import Activations
-from qlinear.formats.base import ONE_NUMBER, Reader, Recipe, Stacks, StoredModule
+from qlinear.formats.base import ONE_NUMBER, Reader, Recipe, Stacks, StoredModule, is_usually_float
 from qlinear.formats.keys import AUTO_ROUND_ACTIVATIONS, AUTO_ROUND_TUNING, REMEDY
 from qlinear.formats.settings import Settings
 from qlinear.formats.tensors import FLOATS
 from qlinear.number_types import Number
-from qlinear.plain import BLOCK_COLUMNS, PlainLayer, fits_blocks
-from qlinear.scheme import ALL, count_of
+from qlinear.plain import BLOCK_COLUMNS, PlainLayer, fits_blocks, scheme_for
+from qlinear.scheme import ALL, Scheme, count_of
 from qlinear.weight import QuantizedWeight
 
 FLOAT_WEIGHTS_NOTICE = "activations are not quantized where the weights are not"
@@ -63,6 +63,11 @@ class Fp8Reader(Reader):
         if settings.get("act_dynamic", bool, dynamic) != dynamic:
             raise settings.refusal("act_dynamic", "activation_scheme contradicts it. Remove the one that is wrong")
         return SCOPES[settings.choice("act_group_size", SCOPES)] if "act_group_size" in settings else usual
+
+    def described_scheme(self, layer: str) -> Scheme | None:
+        rows, columns = self._block or (ALL, ALL)
+        scheme = scheme_for(Number.E4M3, Activations(Number.E4M3, self._scope), columns, rows, symmetric=True)
+        return None if is_usually_float(layer) else scheme
 
     def prepare(self, module: StoredModule) -> Recipe:
         n, k = module.n, module.k

@@ -11,6 +11,7 @@ from qlinear.formats.fp4 import Fp4Tensors
 from qlinear.formats.settings import Settings
 from qlinear.number_types import Number
 from qlinear.plain import PlainLayer
+from qlinear.scheme import Scheme, load_scheme
 
 TENSORS = Fp4Tensors("blocks", "scales", has_group_axis=True)
 SINGLE_EXPERT = re.compile(r"(?<=\bexperts)\.[0-9]+\.\w+$")
@@ -23,6 +24,9 @@ class GptOssReader(Reader):
 
     def __init__(self, settings: Settings) -> None:
         """Its config only lists the layers that stay float."""
+
+    def described_scheme(self, layer: str) -> Scheme | None:
+        return load_scheme("mxfp4") if SINGLE_EXPERT.search(layer) else None
 
     def prepare(self, module: StoredModule) -> Recipe:
         return TENSORS.prepare(module, Number.MXFP4, fp4_inputs=False, notices=self.notices)

@@ -3,11 +3,13 @@
 from typing import ClassVar
 
 from qlinear.formats.awq import prepare_awq
-from qlinear.formats.base import Reader, Recipe, StoredModule
+from qlinear.formats.base import Reader, Recipe, StoredModule, is_usually_float
 from qlinear.formats.gptq import Grouping, Overrides, prepare_gptq
 from qlinear.formats.layouts import AWQ, V1, V2, layout_among
 from qlinear.formats.settings import Settings
-from qlinear.scheme import ALL
+from qlinear.number_types import Number
+from qlinear.plain import scheme_for
+from qlinear.scheme import ALL, Scheme
 
 
 class GptqReader(Reader):
@@ -17,10 +19,15 @@ class GptqReader(Reader):
 
     def __init__(self, settings: Settings) -> None:
         self._layout = layout_among(settings, *self.layouts)
-        self._overrides = Overrides(settings, self._usual(settings))
+        self._default = self._usual(settings)
+        self._overrides = Overrides(settings, self._default)
 
     def _usual(self, settings: Settings) -> Grouping:
         return Grouping(settings.get("bits", int), ALL).overridden(settings)
+
+    def described_scheme(self, layer: str) -> Scheme | None:
+        bits, group_size, symmetric, _ = self._default
+        return None if is_usually_float(layer) else scheme_for(Number(f"int{bits}"), None, group_size, 1, symmetric)
 
     def prepare(self, module: StoredModule) -> Recipe:
         candidates = self._overrides.candidates(module)

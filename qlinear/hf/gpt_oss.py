@@ -45,8 +45,11 @@ def _stacked(tensors: Iterable[tuple[str, Tensor]], count: int) -> Iterator[tupl
         joined = f"{expert['stack']}.{stack}_{expert['role'][1:]}"
         waiting.setdefault(joined, {})[int(expert["index"]), expert["projection"]] = tensor
         if len(waiting[joined]) == count * len(PARTS[stack]):
-            parts = [part for _, part in sorted(waiting.pop(joined).items())]
-            # The gate's and the up projection's rows alternate.
-            yield joined, torch.stack(parts).unflatten(0, (count, -1)).transpose(1, 2).flatten(1, 2)
+            yield joined, interleaved([part for _, part in sorted(waiting.pop(joined).items())], count)
     if waiting:
         raise UnfitError(f"{min(waiting)} lacks some of its {count} experts")
+
+
+def interleaved(parts: list[Tensor], count: int) -> Tensor:
+    """One stack of `count` experts, in which the gate's and the up projection's rows alternate."""
+    return torch.stack(parts).unflatten(0, (count, -1)).transpose(1, 2).flatten(1, 2)

@@ -141,6 +141,11 @@ class QuantExperts(nn.Module):
         self._follow_changes()
         return [self._grouped.get(names) for names in self.sides]
 
+    def obstacle(self) -> str | None:
+        """Why some of its layers run one by one, if they do."""
+        self._follow_changes()
+        return next(iter(self._obstacles.values()), None)
+
     def layers(self) -> dict[str, nn.Module]:
         names = [f"{expert}.{name}" for expert in self.expert_names for side in self.sides for name in side]
         return {name: self.get_submodule(name) for name in names}

@@ -25,7 +25,7 @@ class FrozenWeight(torch.autograd.Function):
         ctx.layout = packed.layout
         # Tensors, since an offloaded layer is empty by then.
         ctx.save_for_backward(packed.codes, packed.groups, packed.channels, packed.columns)
-        return differentiable_output(layer._multiply(x, bias))
+        return differentiable_output(layer.multiply(x, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]

@@ -131,7 +131,7 @@ class QuantLinear(nn.Module):
         bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return FrozenWeight.apply(x, bias, self)  # type: ignore[no-any-return]
-        return self._multiply(x, bias)
+        return self.multiply(x, bias)
 
     def dequantize(self) -> Tensor:
         """The float32 [N, K] weight: exactly (values - zeros) * scales, in the original column order."""
@@ -186,7 +186,12 @@ class QuantLinear(nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, {self.scheme}"
 
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def signature(self) -> str:
+        """All that a compiled graph takes for constant."""
+        return f"{self._layout_text}, {self.packed.width}, {self._kernel_dtypes}, {self._plan}"
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Its forward with this bias, for checked input and without gradients."""
         buffers, device = self._buffers, x.device
         codes: Any = buffers["codes"]
         if device != codes.device:

@@ -103,7 +103,7 @@ def test_compiled_with_dynamic_shapes(device, variant):
 def test_compiled_on_the_reference(monkeypatch):
     """As float32 input is on a GPU, where the compiler sees the reference's steps instead of one op."""
     case = make_case(40, 200, "cpu")
-    monkeypatch.setattr(QuantLinear, "_multiply", lambda layer, x, bias: reference.linear(x, layer.packed, bias))
+    monkeypatch.setattr(QuantLinear, "multiply", lambda layer, x, bias: reference.linear(x, layer.packed, bias))
     torch.compiler.reset()
     check_gradient(case, torch.compile(case.layer, fullgraph=True, backend="aot_eager"), torch.randn(3, 200))
 

@@ -1,0 +1,99 @@
+"""The real engine and the real server, through the entry point, on a GPU."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import qlinear
+from serving.cases import ENGINE_CASES, TOKENS, expected, make, needs_vllm, rounding_bound, usual_error, written
+from tiny_checkpoints import as_gptq, gptq_config
+
+pytestmark = [needs_vllm, pytest.mark.gpu, pytest.mark.timeout(3000)]
+
+ENVIRONMENT = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "OMP_NUM_THREADS": "1"}
+EAGER = {"quantization": "qlinear", "dtype": "bfloat16", "enforce_eager": True}
+COMPILED = EAGER | {"enforce_eager": False, "compilation_config": {"cudagraph_capture_sizes": [1, 4, 64]}}
+IN_GRAPHS = ("llama-fp8-tensor", "moe-w4a16", "moe-fp8-block", "parts-differ", "gpt_oss-own-format", "deepseek")
+REWRITTEN = ("first", "rewritten", "first again")  # one path and one config, and so one key in vLLM's cache of graphs
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("engines")
+    jobs = {name: {"folder": make(name, root)} | (COMPILED if name in IN_GRAPHS else EAGER) for name in ENGINE_CASES}
+    jobs["without the flag"] = jobs["llama-w4a16"] | {"quantization": None}
+    jobs["fp16"] = jobs["moe-w4a16-asym"] | {"dtype": "float16"}
+    names = sorted(jobs, key=lambda name: name not in IN_GRAPHS)
+    count = max(1, os.cpu_count() // 2)
+    lanes = [*(names[start::count] for start in range(count)), REWRITTEN]
+    for name, scales in zip(REWRITTEN, (torch.float16, torch.bfloat16, torch.float16), strict=True):
+        source = written(root / name, gptq_config(), as_gptq, dtype=scales).path
+        jobs[name] = {"folder": root / "in use", "copy_of": source} | COMPILED
+    processes = {}
+    for index, lane in enumerate(lanes):
+        order = root / f"lane-{index}.json"
+        order.write_text(json.dumps({"tokens": TOKENS, "jobs": {name: jobs[name] for name in lane}}, default=str))
+        command = [sys.executable, Path(__file__).with_name("engine_host.py"), order]
+        own = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(root / "cache")}
+        processes[order] = subprocess.Popen(command, env=ENVIRONMENT | own)
+    results = {}
+    for order, process in processes.items():
+        process.wait()
+        results |= torch.load(f"{order}.pt")
+    return {name: jobs[name] | result for name, result in results.items()}
+
+
+@pytest.mark.parametrize("name", [*ENGINE_CASES, *REWRITTEN, "fp16", "without the flag"])
+def test_log_probabilities_are_those_of_from_pretrained(outcomes, name, record_property):
+    outcome = outcomes[name]
+    assert "traceback" not in outcome, outcome["traceback"]
+    assert any("Qlinear" in method for method in outcome["methods"]) == (name != "without the flag")
+    prompts, steps = [], []
+    for tokens, table in outcome["sequences"]:
+        logits, quantizes_inputs = expected(
+            outcome.get("copy_of", outcome["folder"]), "cuda", outcome["dtype"], tokens=tokens
+        )
+        pair = torch.stack([table, logits.log_softmax(-1)])
+        prompts.append(pair[:, : -outcome["new"]])
+        steps.append(pair[:, -outcome["new"] :])
+    errors = [usual_error(*torch.cat(pairs, 1)) for pairs in (prompts, steps)]
+    record_property("errors", errors)
+    assert max(errors) < rounding_bound(quantizes_inputs)
+
+
+def test_a_client_chats_with_the_server(tmp_path):
+    import openai
+
+    if not (folder := os.environ.get("QLINEAR_SERVED_MODEL")):  # the same, made beforehand
+        qlinear.quantize_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", folder := tmp_path / "model", "w4a16")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = f"--quantization qlinear --served-model-name smol --host 127.0.0.1 --port {port} --max-model-len 512 "
+    command += "--max-num-seqs 4 --gpu-memory-utilization 0.01 --kv-cache-memory-bytes 100000000"
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with (log := tmp_path / "log").open("w") as file:
+        server = psutil.Popen(["vllm", "serve", folder, *command.split()], env=ENVIRONMENT, stdout=file, stderr=file)
+    try:
+        while "startup complete" not in log.read_text():
+            assert server.poll() is None, log.read_text()[-5000:]
+            time.sleep(1)
+        answer = client.chat.completions.create(model="smol", messages=question, temperature=0, max_tokens=30)
+    finally:
+        if server.poll() is None:
+            server.terminate()
+            server.wait()
+    print(answer.choices[0].message.content)
+    assert "Paris" in answer.choices[0].message.content
+    assert re.search(r"qlinear: \S+qkv_proj \(960 x 576, w4a16, groups of 64\) runs on (?!reference)", log.read_text())
+    taken = float(re.search(r"Model loading took ([\d.]+) GiB", log.read_text())[1]) * 2**30
+    assert taken < 1.2 * (Path(folder) / "model.safetensors").stat().st_size
