@@ -10,6 +10,11 @@ def model_from_config(kind: Any, config: Any, **keywords: Any) -> Any:
     return kind._from_config(config, **keywords)
 
 
+def registered_configs(mapping: Any) -> dict[str, type]:
+    """The classes that other libraries have put into CONFIG_MAPPING, where they hide transformers' own."""
+    return mapping._extra_content  # type: ignore[no-any-return]
+
+
 def optional_tensors(model: Any) -> Collection[str]:
     """Patterns of those that a checkpoint may lack."""
     return model._keys_to_ignore_on_load_missing or ()

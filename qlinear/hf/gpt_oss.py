@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from qlinear.formats.base import UnfitError, Writer
 from qlinear.formats.gpt_oss import GptOssWriter
 from qlinear.hf.names import EXPERT
+from qlinear.models.stacks import Stacking
 from qlinear.number_types import Number
 
 PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+INTERLEAVED = Stacking(is_transposed=False, is_concatenated=False)
 
 
 def fits_own_format(model: Any, kinds: Mapping[str, Number]) -> bool:
@@ -45,11 +46,6 @@ def _stacked(tensors: Iterable[tuple[str, Tensor]], count: int) -> Iterator[tupl
         joined = f"{expert['stack']}.{stack}_{expert['role'][1:]}"
         waiting.setdefault(joined, {})[int(expert["index"]), expert["projection"]] = tensor
         if len(waiting[joined]) == count * len(PARTS[stack]):
-            yield joined, interleaved([part for _, part in sorted(waiting.pop(joined).items())], count)
+            yield joined, INTERLEAVED.joined([part for _, part in sorted(waiting.pop(joined).items())], count)
     if waiting:
         raise UnfitError(f"{min(waiting)} lacks some of its {count} experts")
-
-
-def interleaved(parts: list[Tensor], count: int) -> Tensor:
-    """One stack of `count` experts, in which the gate's and the up projection's rows alternate."""
-    return torch.stack(parts).unflatten(0, (count, -1)).transpose(1, 2).flatten(1, 2)

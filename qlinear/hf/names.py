@@ -89,16 +89,21 @@ class SaveNames:
         self._reversed = [one.reverse_transform() for one in reversed(renamings)]
         patterns = [pattern for one in conversions for pattern in one.source_patterns]
         self.reads_single_experts = any("experts.*" in pattern for pattern in patterns)
+        converters = (one for one in conversions if isinstance(one, WeightConverter))
+        self.keeps_stacks = not any("experts" in pattern for one in converters for pattern in one.target_patterns)
         mixtral = any(".w1." in pattern for pattern in patterns)
         self._projections = {ours: theirs for theirs, ours in MIXTRAL_NAMES.items() if mixtral}
 
     def stored(self, module: str) -> str:
         if own := self._in_files.get(f"{module}.weight", "").rpartition(".")[0]:
             return own
-        if (expert := EXPERT.fullmatch(module)) and expert["projection"] in self._projections:
-            module = _with_projection(expert, self._projections[expert["projection"]])
-        name: str = rename_source_key(f"{module}.weight", self._reversed, [], reverse=True)[0]
-        return name.removesuffix(".weight")
+        return self.original(f"{module}.weight").removesuffix(".weight")
+
+    def original(self, tensor: str) -> str:
+        if (expert := EXPERT.fullmatch(tensor)) and expert["projection"] in self._projections:
+            tensor = _with_projection(expert, self._projections[expert["projection"]])
+        name: str = rename_source_key(tensor, self._reversed, [], reverse=True)[0]
+        return name
 
 
 def _spellings(stored: str) -> list[str]:

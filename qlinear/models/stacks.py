@@ -20,6 +20,11 @@ class Stacking(NamedTuple):
         """Views of the gate's and the up projection's part."""
         return joined.chunk(2, dim) if self.is_concatenated else joined.unflatten(dim, (-1, 2)).unbind(dim + 1)
 
+    def joined(self, parts: list[Tensor], count: int) -> Tensor:
+        """[count, rows, ...], from each expert's one part, or its gate's and its up projection's."""
+        stack = torch.stack(parts).unflatten(0, (count, -1))
+        return (stack if self.is_concatenated else stack.transpose(1, 2)).flatten(1, 2)  # type: ignore[no-any-return]
+
 
 LLAMA4 = Stacking(is_transposed=True, is_concatenated=True, is_declared=False)
 

@@ -123,12 +123,19 @@ CASES = {
 # These need kernels of vLLM's own.
 ENGINE_CASES = CASES | {
     "float-experts": partial(saved, kind="mixtral", skip=["layers.0"]),
+    "smollm3": partial(saved, model=partial(tiny_model, "SmolLM3ForCausalLM")),  # vLLM runs transformers' own class
     "deepseek": partial(
         saved,
         model=partial(
             tiny_model,
             "DeepseekV3ForCausalLM",
             **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64},
+            **{
+                "topk_method": "noaux_tc",
+                "scoring_func": "sigmoid",
+                "num_attention_heads": 16,
+                "num_key_value_heads": 16,
+            },
         ),
     ),
 }

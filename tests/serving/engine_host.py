@@ -30,7 +30,9 @@ def run(tokens, folder, copy_of=None, **options):
     sequences = []
     for output in llm.generate(prompts, sampling, use_tqdm=False):
         places = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
-        table = torch.tensor([[place[token].logprob for token in sorted(place)] for place in places])
+        table = torch.tensor(
+            [[place[token].logprob for token in sorted(place)] for place in places], dtype=torch.float32
+        )
         sequences.append(([*output.prompt_token_ids, *output.outputs[0].token_ids][:-1], table))
     return {"sequences": sequences, "methods": llm.apply_model(methods)[0], "new": NEW}
 

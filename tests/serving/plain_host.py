@@ -5,7 +5,6 @@ process of its own:  python plain_host.py JOBS.json RANK
 """
 
 import json
-import logging
 import sys
 import traceback
 from pathlib import Path
@@ -47,7 +46,7 @@ from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers.attention import Attention  # noqa: E402
 from vllm.model_executor.model_loader import get_model  # noqa: E402
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl  # noqa: E402
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder  # noqa: E402
 
 from qlinear.plugins.vllm import log, register  # noqa: E402
 
@@ -62,6 +61,7 @@ class PlainImpl(AttentionImpl):
 class PlainBackend(AttentionBackend):
     get_name = staticmethod(lambda: "CUSTOM")
     get_impl_cls = staticmethod(lambda: PlainImpl)
+    get_builder_cls = staticmethod(lambda: AttentionMetadataBuilder)
 
 
 def attend(layer, *projections, **keywords):
@@ -81,13 +81,6 @@ def topk_softmax(weights, index, unused, logits, renormalize=False, *arguments, 
     best = logits.float().softmax(-1).topk(index.shape[1])
     weights.copy_(best.values / best.values.sum(-1, keepdim=True) if renormalize else best.values)
     index.copy_(best.indices)
-
-
-class Lines(logging.Handler, list):
-    __hash__ = object.__hash__
-
-    def emit(self, record):
-        self.append(record.getMessage())
 
 
 def run(folder, options):
@@ -112,15 +105,13 @@ def main():
     register()
     config = sys.modules["qlinear.plugins.vllm.config"].QlinearConfig
     config.get_supported_act_dtypes = lambda _: [torch.bfloat16, torch.float32]  # which shows the smallest fault
-    logging.getLogger("vllm.qlinear").addHandler(lines := Lines())
     results = {}
     for name, (folder, options) in ORDER["jobs"].items():
         try:
             results[name] = run(folder, options)
         except Exception as error:
             results[name] = {"error": str(error), "traceback": traceback.format_exc()}
-        results[name]["log"] = "\n".join(lines)
-        lines.clear()
+        results[name]["log"] = "\n".join(log.said)
         log.said.clear()
     torch.save(results, f"{JOBS}.{RANK}.pt")
 

@@ -22,7 +22,15 @@ pytestmark = [needs_vllm, pytest.mark.gpu, pytest.mark.timeout(3000)]
 ENVIRONMENT = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "OMP_NUM_THREADS": "1"}
 EAGER = {"quantization": "qlinear", "dtype": "bfloat16", "enforce_eager": True}
 COMPILED = EAGER | {"enforce_eager": False, "compilation_config": {"cudagraph_capture_sizes": [1, 4, 64]}}
-IN_GRAPHS = ("llama-fp8-tensor", "moe-w4a16", "moe-fp8-block", "parts-differ", "gpt_oss-own-format", "deepseek")
+IN_GRAPHS = (
+    "llama-fp8-tensor",
+    "moe-w4a16",
+    "moe-fp8-block",
+    "parts-differ",
+    "gpt_oss-own-format",
+    "deepseek",
+    "smollm3",
+)
 REWRITTEN = ("first", "rewritten", "first again")  # one path and one config, and so one key in vLLM's cache of graphs
 
 

@@ -1,11 +1,15 @@
 """Loads a vLLM model from a checkpoint that our readers open."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader import DefaultModelLoader
 
+from qlinear import private_names
 from qlinear.checkpoints.read import open_checkpoint, refuse_adapter
 from qlinear.hf.config import model_config
 from qlinear.hf.survey import Survey, survey_of
@@ -47,7 +51,8 @@ def _surveyed(served: Any, cache_dir: str | None) -> Survey:
     name, trusted = served.model, served.trust_remote_code
     hub = {"revision": served.revision, "code_revision": served.code_revision, "token": served.hf_token}
     refuse_adapter(checkpoint := open_checkpoint(name, cache_dir=cache_dir, **hub))
-    survey = survey_of(checkpoint, model_config(checkpoint, trusted)[0], trusted)
+    with _without_vllm_configs():
+        survey = survey_of(checkpoint, model_config(checkpoint, trusted)[0], trusted)
     survey.match.raise_first_problem()
     if not survey.match.layers:
         raise ValueError(f"{name} has no quantized layer. Run `qlinear quantize` on it, and serve the result")
@@ -57,3 +62,14 @@ def _surveyed(served: Any, cache_dir: str | None) -> Survey:
             """follow that. Pass --hf-overrides '{"tie_word_embeddings": false}'"""
         )
     return survey
+
+
+@contextmanager
+def _without_vllm_configs() -> Iterator[None]:
+    """vLLM registers other config classes for some architectures, from which transformers cannot build a model."""
+    registered = private_names.registered_configs(CONFIG_MAPPING)
+    hidden = {kind: registered.pop(kind) for kind in registered.keys() & CONFIG_MAPPING_NAMES.keys()}
+    try:
+        yield
+    finally:
+        registered.update(hidden)

@@ -20,7 +20,7 @@ def kernels(layer: str, description: str, kernel_for: Callable[[int], str]) -> N
 
 def warn(notices: Notices) -> None:
     for message, names in notices.items():
-        _say(logging.WARNING, message, some_of(names))
+        _say(logging.WARNING, message, some_of([*dict.fromkeys(names)]))
 
 
 def _say(level: int, message: str, examples: str = "") -> None:
