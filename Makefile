@@ -1,6 +1,7 @@
 # Every target does its own set-up, in .venv. `make test TORCH=torch==2.11.0` chooses the torch of a new one.
 PYTHON ?= python3
 TORCH ?= torch>=2.10
+VLLM ?= vllm
 ARGS ?=
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -8,13 +9,20 @@ RUN := .venv/bin/python
 SANITIZED := $(RUN) -m pytest -q -m gpu tests/kernels/test_hazards.py tests/kernels/test_decoder.py \
 	-k 'hazards or bf16 and (attention and not 34 or 264-heads or 5120-dense or silu-heads or rotation)'
 
-.PHONY: demo test build lint sanitize clean
+.PHONY: demo test test-vllm build lint sanitize clean
 
 demo: build
 	$(RUN) -m evals.demo $(ARGS)
 
 test: build
 	$(RUN) -m pytest -q $(ARGS)
+
+# vLLM pins its own torch, so it gets an environment apart. On a GPU, run `make build` first.
+test-vllm:
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet --upgrade "$(VLLM)" "setuptools>=77" wheel hypothesis pytest pytest-timeout
+	QLINEAR_ARCHS=none .venv-vllm/bin/pip install --quiet --no-build-isolation --editable ".[vllm]"
+	PATH=$(CURDIR)/.venv-vllm/bin:$$PATH python -m pytest -q tests/serving $(ARGS)
 
 # Compiles only what changed. The log holds the register report that .ci/run checks.
 build: .venv/ready

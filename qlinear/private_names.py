@@ -1,4 +1,4 @@
-"""Every private name of transformers and PEFT that qlinear uses. CI tries each on the oldest and newest release."""
+"""Every private name of transformers, PEFT and vLLM that qlinear uses. The tests try each on old and new releases."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -105,3 +105,9 @@ def post_expert_norm(module: Any, y: Tensor, experts: Tensor) -> Tensor:
 
 def peft_targets(tuner: Any, config: Any, name: str) -> bool:
     return bool(tuner._check_target_module_exists(config, name))
+
+
+def require_quant_method(layer: Any) -> None:
+    """In vLLM, DeepSeek-V3's fused projection goes around its method if it was built with a bf16 weight."""
+    if getattr(layer, "_use_min_latency_gemm", False):
+        layer._use_min_latency_gemm = False

@@ -22,6 +22,7 @@ OF_TORCH = """
     _make_wrapper_subclass _modules _non_persistent_buffers_set _parameters _pytree _replace _scaled_mm _schema _value_
     _state_dict_hooks _version _weight_int4pack_mm
     _AutoDispatchBelowAutograd _cdata _dispatch _expr _functorch _grouped_mm _python_dispatch _subclasses _sympy
+    _to_copy _unsafe_view
 """  # and of the standard library
 OF_ACCELERATE = {"layers/dispatch.py": {"_hf_hook", "_old_forward"}}
 

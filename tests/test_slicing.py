@@ -7,7 +7,7 @@ from helpers import A8_SCHEMES, check_product, make_case
 from qlinear import QuantLinear
 from qlinear.activations import StaticRange
 from qlinear.kernels.layout import pack, unpack
-from qlinear.slicing import column_obstacle, cut_columns, cut_rows
+from qlinear.slicing import column_obstacle, cut_columns, cut_rows, pick_rows
 
 BF16 = torch.bfloat16
 
@@ -50,6 +50,30 @@ def test_columns_without_an_obstacle_give_the_terms_of_the_same_layer(device, op
         for m in (1, 200):
             x = torch.randn(m, 450, device=device, dtype=BF16)
             check_product(shard(x[:, columns]), case.seen(x)[:, columns], case.weight[:, columns], 0)
+
+
+def test_rows_in_any_order(device, variant):
+    case, rows = make_case(300, 256, device, **variant), torch.randperm(300)[:200]
+    weight, scheme = pick_rows(unpack(case.layer.packed), case.layer.scheme, rows)
+    x = torch.randn(9, 256, device=device, dtype=BF16)
+    check_product(QuantLinear(pack(weight, scheme), scheme, None, BF16)(x), case.seen(x), case.weight[rows], 0)
+
+
+@pytest.mark.filterwarnings("ignore:qlinear.*uneven groups")
+@pytest.mark.parametrize(("options", "width"), [({"act_order": True, "zeros": torch.int8}, 256), ({}, 80), ({}, 101)])
+def test_integer_groups_may_be_cut_anywhere(device, options, width):
+    case = make_case(200, 512, device, **options)
+    for columns, shard in shards(case.layer, cut_columns, 512, width):
+        x = torch.randn(9, shard.in_features, device=device, dtype=BF16)
+        assert torch.equal(shard.dequantize().double(), case.weight[:, columns])
+        check_product(shard(x), x.double(), case.weight[:, columns], 0)
+
+
+@pytest.mark.parametrize(("scheme", "start"), [("fp8-block", 192), ("mxfp4", 48), ("nvfp4", 24)])
+def test_other_groups_may_not(scheme, start):
+    layer = make_case(16, 384, "cpu", scheme=scheme).layer
+    with pytest.raises(ValueError, match=f"from column {start} would cut its groups"):
+        cut_columns(unpack(layer.packed), layer.scheme, slice(start, 384))
 
 
 @pytest.mark.parametrize(

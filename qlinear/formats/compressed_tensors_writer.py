@@ -21,10 +21,6 @@ from qlinear.weight import QuantizedWeight
 
 # Names without a block's number, such as the heads that another class puts on the same model.
 OUTSIDE_BLOCKS = r"(?!.*\b\d+\.)"
-NEGATIVE_SCALES = (
-    "vLLM's W4A8 INT8 needs positive scales, so to serve with it, quantize the float model to w4a8-int8. These have "
-    "negative ones"
-)
 
 
 class CompressedTensorsWriter(Writer):
@@ -55,8 +51,6 @@ class CompressedTensorsWriter(Writer):
         tensors["weight_scale"] = weight.scales.reshape(1) if granularity["strategy"] == "tensor" else weight.scales
         if (zeros := integer_zeros(layer, weight)) is not None:
             tensors["weight_zero_point"] = pack_words(zeros.T, layer.kind.bits).T
-        if packed and layer.activations and layer.activations.kind.is_integer and (weight.scales < 0).any():
-            self.notices.add(NEGATIVE_SCALES, name)
         if layer.activations and (static := layer.activations.static):
             tensors["input_scale"] = torch.tensor([static.scale], dtype=torch.float32)
             if static.zero:

@@ -23,6 +23,8 @@ from qlinear.models.rules import Choice, Rules
 from qlinear.models.stacks import expert_names, is_stacked_experts, stacked_parameters
 from qlinear.models.writes import written_layers
 from qlinear.notices import Notices
+from qlinear.number_types import Number
+from qlinear.scheme import Scheme
 
 NAMED, TIED, EMBEDDING = "named in skip", "its weight is tied to another module's", "an embedding"
 DONE = "already quantized"
@@ -31,6 +33,7 @@ LONE = "cannot be replaced in place; pass the module that holds it"
 HOOKED = "has forward hooks, which would be lost"
 ROUTER = "an MoE router"  # tiny, and an error there changes which experts run
 INDEXER = "picks the tokens that attention sees"  # likewise
+FOR_VLLM = "vLLM could not serve it quantized so; name it in include to quantize it"
 # Parents that compute with their children's weights instead of calling them.
 WEIGHT_READERS = (nn.MultiheadAttention,)
 
@@ -56,7 +59,9 @@ class Selection:
         found = Notices()
         for name, reason in self.skipped.items():
             in_a_block = any(map(str.isdecimal, name.split(".")))
-            if reason == LONE or (in_a_block and reason not in (NAMED, TIED, EMBEDDING, ROUTER, INDEXER, DONE)):
+            if reason == LONE or (
+                in_a_block and reason not in (NAMED, TIED, EMBEDDING, ROUTER, INDEXER, FOR_VLLM, DONE)
+            ):
                 found.add(f"these weights stay float ({reason})", name)
         return found
 
@@ -78,7 +83,7 @@ def select_layers(model: nn.Module, rules: Rules, stored_name: Callable[[str], s
     }
     rules.check_patterns({spelling for names in spellings.values() for spelling in names})
 
-    selection, survey = Selection(), _Survey(model, names_of)
+    selection, survey = Selection(), _Survey(model, names_of, rules.default.scheme)
     spared = {module: survey.why_spared(names) for module, names in names_of.items() if _is_candidate(module)}
     # "mlp" is not meant for the router within it, nor "self_attn" for the vision tower.
     broad = {
@@ -123,17 +128,19 @@ def _parts(module: nn.Module) -> Iterable[str]:
 
 
 class _Survey:
-    """What the model says of its layers, whatever the rules."""
+    """What the model says of its layers, whatever the patterns."""
 
-    def __init__(self, model: nn.Module, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, model: nn.Module, modules: Iterable[nn.Module], scheme: Scheme) -> None:
         self._model = model
         # PEFT writes to the layer under an adapter only to undo a merge, and a quantized one takes none.
         self._written = {name for name in written_layers(model) if not name.endswith(".base_layer")}
         self._owners = Counter(_storage(weight) for module in modules for weight in module.parameters(recurse=False))
         self._tied: set[str] = set()
         self._outside: set[str] = set()
+        self._floats_in_vllm: set[str] = set()
         for prefix, inner in transformers_models(model):
             self._tied |= {joined(prefix, name) for tie in tied_weights(inner).items() for name in tie}
+            self._floats_in_vllm |= _floats_in_vllm(inner.config.model_type, scheme)
             blocks, head = block_lists(inner), inner.get_output_embeddings()
             self._outside |= {
                 joined(prefix, name)
@@ -147,6 +154,8 @@ class _Survey:
             return OUTSIDE
         if any(map(is_indexer, names)):
             return INDEXER
+        if self._floats_in_vllm.intersection(names[0].split(".")):
+            return FOR_VLLM
         return ROUTER if any(is_router(self._model, name) for name in names) else None
 
     def obstacle(self, module: nn.Module, names: list[str]) -> str | None:
@@ -195,6 +204,15 @@ class _Survey:
         """As PEFT's `q_proj.lora_A.default`."""
         *owner, kind, _ = ["", *name.split(".")]
         return kind in getattr(self._model.get_submodule(joined(*owner)), "adapter_layer_names", ())
+
+
+def _floats_in_vllm(model_type: str, scheme: Scheme) -> set[str]:
+    """The names of small parts whose quantizing would keep vLLM from serving the whole."""
+    if model_type == "gpt_oss" and scheme.weights is Number.MXFP4:  # its own format has only experts
+        return {"self_attn"}
+    if model_type.startswith("qwen3_5") and scheme.block_rows > 1:  # it fuses these, and each is lower than a block
+        return {"in_proj_b", "in_proj_a"}
+    return {"mamba"} if model_type == "jamba" else set()
 
 
 def _storage(tensor: Tensor) -> Any:

@@ -51,9 +51,7 @@ def vllm_obstacles(survey: Survey, layers: Mapping[str, LayerSummary]) -> Notice
                 found.add(obstacle, name)
     kinds = {name: layer.target.scheme.weights for name, layer in layers.items()}
     if survey.model.config.model_type == "gpt_oss" and not fits_own_format(survey.model, kinds):
-        found.add(
-            "it reads gpt-oss only in its own format, which --config mxfp4 --skip self_attn gives", next(iter(layers))
-        )
+        found.add("it reads gpt-oss only in its own format, which --scheme mxfp4 gives", next(iter(layers)))
     quantized = {name.rsplit(".", 2)[0] for name in layers}
     for floats in sorted({name.rpartition(".")[0] for name, _ in survey.match.slices} - quantized):
         found.add(

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qlinear.number_types import Number
 from qlinear.quantize.fp4_rounding import quantize_to_fp4
 from qlinear.scheme import ALL, Scheme
 from qlinear.weight import QuantizedWeight
@@ -91,8 +90,6 @@ def _quantize_groups(
 
 def _candidate_scales(least: Tensor, most: Tensor, scheme: Scheme) -> Iterator[Tensor]:
     low, high = scheme.weights.low, scheme.weights.high
-    if scheme.symmetric and scheme.activations is Number.INT8:  # vLLM's kernel for these takes only positive scales
-        return (torch.maximum(least.abs() / -(low + offset), most / (high - offset + 0.5)) for offset in PEAK_OFFSETS)
     if scheme.symmetric:
         # The scale takes the sign that puts the largest weight on the negative side, which has one code more.
         peak = torch.where(most > -least, most, least)

@@ -18,7 +18,6 @@ from qlinear.checkpoints.registry import WRITERS, reader_for, stored_tensors, wr
 from qlinear.checkpoints.source import LayerSource
 from qlinear.checkpoints.write import write_shards
 from qlinear.formats.base import StoredModule, UnfitError
-from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.formats.settings import Settings
 from qlinear.notices import Notices
 
@@ -145,12 +144,3 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path):
     write_shards(tmp_path, tensors.items())
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), tensors, rtol=0, atol=0)
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
-
-
-@pytest.mark.parametrize(
-    ("scheme", "scale", "reported"), [("w4a8-int8", -1.0, True), ("w4a8-int8", 1.0, False), ("w4a16", -1.0, False)]
-)
-def test_scales_that_vllm_would_misread_are_reported(scheme, scale, reported):
-    layer = QuantLinear.from_quantized(torch.ones(8, 128, dtype=torch.int8), torch.full((8, 1), scale), scheme=scheme)
-    stored_tensors(writer := CompressedTensorsWriter(), "layer", PackedLayer(layer.packed, layer.scheme))
-    assert ["positive scales" in line for line in writer.notices.lines()] == [True] * reported

@@ -97,7 +97,7 @@ def test_plain_transformers_reads_the_same_model_or_raises(tmp_path, scheme, kin
 def test_gpt_oss_with_only_its_experts_quantized_gets_its_own_format(tmp_path, calibration):
     source = saved(model := float_model("gpt_oss").bfloat16(), tmp_path / "float")
     options = {"calibration": calibration, "samples": 3, "seq_len": 64}
-    summary = qlinear.quantize_checkpoint(source, tmp_path / "out", "mxfp4", skip=["self_attn", "layers.1"], **options)
+    summary = qlinear.quantize_checkpoint(source, tmp_path / "out", "mxfp4", skip=["layers.1"], **options)
     settings = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
     assert settings["quant_method"] == "mxfp4" and "model.layers.1.mlp.experts" in settings["modules_to_not_convert"]
     ours, config = qlinear.from_pretrained(tmp_path / "out"), transformers.Mxfp4Config(dequantize=True)
@@ -108,10 +108,10 @@ def test_gpt_oss_with_only_its_experts_quantized_gets_its_own_format(tmp_path, c
     assert torch.equal(stacks.gate_up_proj_bias[1, ::2], experts["1.gate_proj"].bias)
     assert torch.equal(plain.model.layers[1].mlp.experts.down_proj, model.model.layers[1].mlp.experts.down_proj)
     if calibration is None:
-        qlinear.quantize_model(model, "mxfp4", skip=["self_attn", "layers.1"])
+        qlinear.quantize_model(model, "mxfp4", skip=["layers.1"])
         assert_same_layers(ours, model)
         assert "only in its own format" in str(
-            qlinear.quantize_checkpoint(source, tmp_path / "all", "mxfp4", dry_run=True)
+            qlinear.quantize_checkpoint(source, tmp_path / "all", "mxfp4", include=["self_attn"], dry_run=True)
         )
 
 

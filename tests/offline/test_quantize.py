@@ -350,16 +350,17 @@ def test_fp8_blocks_that_would_straddle_fused_parts_are_an_obstacle(tmp_path, he
 
 
 @pytest.mark.parametrize(
-    ("kind", "servable", "other", "obstacle"),
+    ("kind", "scheme", "pattern", "obstacle"),
     [
-        ("JambaForCausalLM", 'skip = "mamba"', "", "Mamba-1 mixer"),
-        ("GlmMoeDsaForCausalLM", "", '[[layers]]\nmatch = "indexer"', "the indexer's wk"),
+        ("JambaForCausalLM", "fp8-channel", "mamba", "Mamba-1 mixer"),
+        ("GlmMoeDsaForCausalLM", "fp8-channel", "indexer", "the indexer's wk"),
+        ("Qwen3_5ForCausalLM", "fp8-block", "in_proj_[ab]", "it fuses these with the next"),
     ],
 )
-def test_layers_that_vllm_needs_float_are_an_obstacle(tmp_path, kind, servable, other, obstacle):
+def test_layers_that_vllm_needs_float_stay_so_unless_named(tmp_path, kind, scheme, pattern, obstacle):
     tiny_model(kind).save_pretrained(tmp_path / "in")
-    assert not plan_of(tmp_path, f'scheme = "fp8-channel"\n{servable}').vllm
-    (line,) = plan_of(tmp_path, f'scheme = "fp8-channel"\n{other}').vllm.lines()
+    assert not plan_of(tmp_path, f'scheme = "{scheme}"').vllm
+    (line,) = plan_of(tmp_path, f'scheme = "{scheme}"\n[[layers]]\nmatch = "{pattern}"').vllm.lines()
     assert obstacle in line
 
 

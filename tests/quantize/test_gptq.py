@@ -52,11 +52,10 @@ def test_degenerate_inputs_leave_a_sound_weight(x, name):
     assert (quantized - weight).norm() < 0.15 * weight.norm() and not quantized[0].any()
 
 
-def test_int8_activations_get_positive_scales():
+def test_activations_do_not_restrict_the_scales():
     weight = torch.randn(N, K)
-    weight[0] = 0
-    assert (quantize_weight(weight, load_scheme("w4a8-int8")).scales > 0).all()
-    assert (quantize_weight(weight, load_scheme("w4a16")).scales < 0).any()
+    scales = [quantize_weight(weight, load_scheme(name)).scales for name in ("w4a16", "w4a8-int8")]
+    assert torch.equal(*scales) and (scales[0] < 0).any()
 
 
 def test_static_ranges_cover_what_was_seen():

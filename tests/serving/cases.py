@@ -51,9 +51,9 @@ def saved(path, scheme="w4a16", kind="llama", sizes=None, model=None, rules=None
     qlinear.quantize_checkpoint(floats, path, config if rules else scheme, device="cpu", **options)
 
 
-def packed(path, **options):
+def packed(path, to="packed", **options):
     saved(path.with_suffix(".plain"), **options)
-    main(["pack", str(path.with_suffix(".plain")), str(path), "--device", "cpu"])
+    main(["pack", str(path.with_suffix(".plain")), str(path), "--to", to, "--device", "cpu"])
 
 
 def written(path, settings, store, kind="llama", sizes=None, **options):
@@ -98,9 +98,10 @@ CASES = {
     ),
     "mixtral": partial(saved, kind="mixtral"),
     "gpt_oss": partial(saved, kind="gpt_oss"),
-    "gpt_oss-own-format": partial(saved, scheme="mxfp4", kind="gpt_oss", skip=["self_attn"]),
+    "gpt_oss-own-format": partial(saved, scheme="mxfp4", kind="gpt_oss"),
     "packed": packed,
     "packed-moe": partial(packed, scheme="fp8-block", kind="qwen3_moe"),
+    "mixed-gptq": partial(packed, to="gptq", rules={"self_attn": "w8a16"}),
     "awq": partial(written, settings={"quant_method": "awq", "group_size": 64}, store=as_awq, zeros=True),
     "gptq-zeros": partial(written, settings=gptq_config(sym=False), store=as_gptq, zeros=True),
     "act-order": partial(with_one_order, kind="llama"),

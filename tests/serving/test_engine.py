@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import qlinear
+from qlinear.scheme import presets
 from serving.cases import ENGINE_CASES, TOKENS, expected, make, needs_vllm, rounding_bound, usual_error, written
 from tiny_checkpoints import as_gptq, gptq_config
 
@@ -31,51 +32,73 @@ IN_GRAPHS = (
     "deepseek",
     "smollm3",
 )
+FOR_STOCK = [
+    *(f"llama-{scheme}" for scheme in presets()),
+    *(f"moe-{scheme}" for scheme in presets() if scheme != "w4a8-int8"),
+    *("gpt_oss-own-format", "mixed-gptq"),
+]
 REWRITTEN = ("first", "rewritten", "first again")  # one path and one config, and so one key in vLLM's cache of graphs
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    root = tmp_path_factory.mktemp("engines")
-    jobs = {name: {"folder": make(name, root)} | (COMPILED if name in IN_GRAPHS else EAGER) for name in ENGINE_CASES}
-    jobs["without the flag"] = jobs["llama-w4a16"] | {"quantization": None}
-    jobs["fp16"] = jobs["moe-w4a16-asym"] | {"dtype": "float16"}
-    names = sorted(jobs, key=lambda name: name not in IN_GRAPHS)
-    count = max(1, os.cpu_count() // 2)
-    lanes = [*(names[start::count] for start in range(count)), REWRITTEN]
-    for name, scales in zip(REWRITTEN, (torch.float16, torch.bfloat16, torch.float16), strict=True):
-        source = written(root / name, gptq_config(), as_gptq, dtype=scales).path
-        jobs[name] = {"folder": root / "in use", "copy_of": source} | COMPILED
-    processes = {}
-    for index, lane in enumerate(lanes):
+def in_engines(root, jobs, in_order=()):
+    """Each job's outcome. They run side by side in several processes, but for those that must follow one another."""
+    names = sorted(jobs.keys() - {*in_order}, key=lambda name: (jobs[name]["enforce_eager"], name))
+    count, processes, results = max(1, os.cpu_count() // 2), {}, {}
+    for index, lane in enumerate(filter(None, [*(names[start::count] for start in range(count)), in_order])):
         order = root / f"lane-{index}.json"
         order.write_text(json.dumps({"tokens": TOKENS, "jobs": {name: jobs[name] for name in lane}}, default=str))
         command = [sys.executable, Path(__file__).with_name("engine_host.py"), order]
         own = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(root / "cache")}
         processes[order] = subprocess.Popen(command, env=ENVIRONMENT | own)
-    results = {}
     for order, process in processes.items():
         process.wait()
         results |= torch.load(f"{order}.pt")
     return {name: jobs[name] | result for name, result in results.items()}
 
 
-@pytest.mark.parametrize("name", [*ENGINE_CASES, *REWRITTEN, "fp16", "without the flag"])
-def test_log_probabilities_are_those_of_from_pretrained(outcomes, name, record_property):
-    outcome = outcomes[name]
+def error_of(outcome):
+    """Against from_pretrained: the worse of the prompts' and the steps'. And whether any layer quantizes its input."""
     assert "traceback" not in outcome, outcome["traceback"]
-    assert any("Qlinear" in method for method in outcome["methods"]) == (name != "without the flag")
-    prompts, steps = [], []
+    folder, new, prompts, steps = outcome.get("copy_of", outcome["folder"]), outcome["new"], [], []
     for tokens, table in outcome["sequences"]:
-        logits, quantizes_inputs = expected(
-            outcome.get("copy_of", outcome["folder"]), "cuda", outcome["dtype"], tokens=tokens
-        )
+        logits, quantizes_inputs = expected(folder, "cuda", outcome["dtype"], tokens=tokens)
         pair = torch.stack([table, logits.log_softmax(-1)])
-        prompts.append(pair[:, : -outcome["new"]])
-        steps.append(pair[:, -outcome["new"] :])
-    errors = [usual_error(*torch.cat(pairs, 1)) for pairs in (prompts, steps)]
-    record_property("errors", errors)
-    assert max(errors) < rounding_bound(quantizes_inputs)
+        prompts.append(pair[:, :-new])
+        steps.append(pair[:, -new:])
+    return max(usual_error(*torch.cat(pairs, 1)) for pairs in (prompts, steps)), quantizes_inputs
+
+
+@pytest.fixture(scope="module")
+def with_the_flag(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ours")
+    jobs = {name: {"folder": make(name, root)} | (COMPILED if name in IN_GRAPHS else EAGER) for name in ENGINE_CASES}
+    jobs["fp16"] = jobs["moe-w4a16-asym"] | {"dtype": "float16"}
+    for name, scales in zip(REWRITTEN, (torch.float16, torch.bfloat16, torch.float16), strict=True):
+        source = written(root / name, gptq_config(), as_gptq, dtype=scales).path
+        jobs[name] = {"folder": root / "in use", "copy_of": source} | COMPILED
+    return in_engines(root, jobs, REWRITTEN)
+
+
+@pytest.mark.parametrize("name", [*ENGINE_CASES, *REWRITTEN, "fp16"])
+def test_log_probabilities_are_those_of_from_pretrained(with_the_flag, name, record_property):
+    error, quantizes_inputs = error_of(with_the_flag[name])
+    record_property("error", error)
+    assert error < rounding_bound(quantizes_inputs)
+    assert any("Qlinear" in method for method in with_the_flag[name]["methods"])
+
+
+@pytest.fixture(scope="module")
+def without_the_flag(tmp_path_factory):
+    root = tmp_path_factory.mktemp("stock")
+    return in_engines(root, {name: EAGER | {"folder": make(name, root), "quantization": None} for name in FOR_STOCK})
+
+
+@pytest.mark.parametrize("name", FOR_STOCK)
+def test_stock_vllm_serves_our_files_on_its_own_kernels(without_the_flag, name, record_property):
+    error, _ = error_of(without_the_flag[name])
+    record_property("error", error)
+    assert error < rounding_bound(quantizes_inputs=True)  # its kernels round more in some schemes
+    assert not any("Qlinear" in method for method in without_the_flag[name]["methods"])
 
 
 def test_a_client_chats_with_the_server(tmp_path):

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinea
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.utils import set_weight_attrs
 
+from qlinear import private_names
 from qlinear.layers import merged
 from qlinear.layers.linear import QuantLinear
 from qlinear.layers.weight_view import WeightView
@@ -62,8 +63,7 @@ class QlinearLinearMethod(LinearMethodBase):  # type: ignore[misc]
         del layer.weight
         layer.weight = WeightView(dequantize, self._blank.shape, self._blank.dtype, self._sheet.device)
         layer.launches = nn.ModuleList(launches)
-        if getattr(layer, "_use_min_latency_gemm", False):  # DeepSeek-V3's way around the method, for a bf16 weight
-            layer._use_min_latency_gemm = False
+        private_names.require_quant_method(layer)
         for index, launch in enumerate(launches):
             if isinstance(launch, QuantLinear):
                 part = f"part {index + 1} of {len(launches)}, " * (len(launches) > 1)
