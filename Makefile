@@ -20,7 +20,7 @@ test: build
 # vLLM pins its own torch, so it gets an environment apart. On a GPU, run `make build` first.
 test-vllm:
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet --upgrade "$(VLLM)" "setuptools>=77" wheel hypothesis pytest pytest-timeout
+	.venv-vllm/bin/pip install --quiet --upgrade "$(VLLM)" "setuptools>=77" wheel hypothesis peft pytest pytest-timeout
 	QLINEAR_ARCHS=none .venv-vllm/bin/pip install --quiet --no-build-isolation --editable ".[vllm]"
 	PATH=$(CURDIR)/.venv-vllm/bin:$$PATH python -m pytest -q tests/serving $(ARGS)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 
 LENGTHS, NEW = (30, 5, 17), 6  # three sequences, which vLLM pads to a graph of four
 
@@ -18,7 +19,7 @@ def methods(model):
     return sorted(found - {"NoneType", "UnquantizedEmbeddingMethod"})
 
 
-def run(tokens, folder, copy_of=None, **options):
+def run(tokens, folder, copy_of=None, adapter=None, **options):
     if copy_of:
         shutil.copytree(copy_of, folder, dirs_exist_ok=True)
     small = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25}
@@ -27,8 +28,8 @@ def run(tokens, folder, copy_of=None, **options):
         temperature=0, max_tokens=NEW, ignore_eos=True, logprobs=-1, prompt_logprobs=-1, detokenize=False
     )
     prompts = [{"prompt_token_ids": tokens[index : index + length]} for index, length in enumerate(LENGTHS)]
-    sequences = []
-    for output in llm.generate(prompts, sampling, use_tqdm=False):
+    sequences, lora = [], adapter and LoRARequest("adapter", 1, adapter)
+    for output in llm.generate(prompts, sampling, lora_request=lora, use_tqdm=False):
         places = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
         table = torch.tensor(
             [[place[token].logprob for token in sorted(place)] for place in places], dtype=torch.float32

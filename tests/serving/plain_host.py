@@ -60,6 +60,7 @@ class PlainImpl(AttentionImpl):
 
 class PlainBackend(AttentionBackend):
     get_name = staticmethod(lambda: "CUSTOM")
+    supports_kv_cache_dtype = staticmethod(lambda _: True)
     get_impl_cls = staticmethod(lambda: PlainImpl)
     get_builder_cls = staticmethod(lambda: AttentionMetadataBuilder)
 
@@ -97,7 +98,8 @@ def run(folder, options):
                 logits = model.compute_logits(model(tokens, torch.arange(len(tokens), device=tokens.device)))
         finally:
             distributed.destroy_model_parallel()
-    return {"logits": logits, "digest": config.additional_config.get("qlinear_layers")}
+    key_scales = [float(layer._k_scale) for layer in model.modules() if isinstance(layer, Attention)]
+    return {"logits": logits, "key scales": key_scales, "digest": config.additional_config.get("qlinear_layers")}
 
 
 def main():

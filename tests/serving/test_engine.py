@@ -59,7 +59,12 @@ def in_engines(root, jobs, in_order=()):
 def error_of(outcome):
     """Against from_pretrained: the worse of the prompts' and the steps'. And whether any layer quantizes its input."""
     assert "traceback" not in outcome, outcome["traceback"]
-    folder, new, prompts, steps = outcome.get("copy_of", outcome["folder"]), outcome["new"], [], []
+    folder, new, prompts, steps = (
+        outcome.get("copy_of") or outcome.get("adapter") or outcome["folder"],
+        outcome["new"],
+        [],
+        [],
+    )
     for tokens, table in outcome["sequences"]:
         logits, quantizes_inputs = expected(folder, "cuda", outcome["dtype"], tokens=tokens)
         pair = torch.stack([table, logits.log_softmax(-1)])
@@ -70,16 +75,21 @@ def error_of(outcome):
 
 @pytest.fixture(scope="module")
 def with_the_flag(tmp_path_factory):
+    import peft
+
     root = tmp_path_factory.mktemp("ours")
     jobs = {name: {"folder": make(name, root)} | (COMPILED if name in IN_GRAPHS else EAGER) for name in ENGINE_CASES}
     jobs["fp16"] = jobs["moe-w4a16-asym"] | {"dtype": "float16"}
+    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(qlinear.from_pretrained(jobs["llama-w4a16"]["folder"]), lora).save_pretrained(root / "adapter")
+    jobs["adapter"] = jobs["llama-w4a16"] | {"adapter": root / "adapter", "enable_lora": True}
     for name, scales in zip(REWRITTEN, (torch.float16, torch.bfloat16, torch.float16), strict=True):
         source = written(root / name, gptq_config(), as_gptq, dtype=scales).path
         jobs[name] = {"folder": root / "in use", "copy_of": source} | COMPILED
     return in_engines(root, jobs, REWRITTEN)
 
 
-@pytest.mark.parametrize("name", [*ENGINE_CASES, *REWRITTEN, "fp16"])
+@pytest.mark.parametrize("name", [*ENGINE_CASES, *REWRITTEN, "fp16", "adapter"])
 def test_log_probabilities_are_those_of_from_pretrained(with_the_flag, name, record_property):
     error, quantizes_inputs = error_of(with_the_flag[name])
     record_property("error", error)

@@ -120,6 +120,10 @@ def with_options(tmp_path_factory, folders):
     damaged, tied = written(root / "damaged", gptq_config(), as_gptq), with_head(root / "tied", {})
     del damaged.tensors["model.layers.1.mlp.up_proj.scales"]
     tied.config["tie_word_embeddings"] = True
+    cached = written(root / "cache", gptq_config(), as_gptq)
+    cached.tensors |= {
+        f"model.layers.{n}.self_attn.{one}_scale": torch.tensor(n + 0.25) for n in (0, 1) for one in "kv"
+    }
     graphs = {"enforce_eager": False, "compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
     jobs = {
         "without the flag": (root / "float", {"quantization": None}),
@@ -127,6 +131,8 @@ def with_options(tmp_path_factory, folders):
             folders["parts-differ"],
             {"enforce_eager": False, "compilation_config": {"mode": 2, "cudagraph_mode": "NONE"}},
         ),
+        "16-bit cache": (cached.write(), {}),
+        "FP8 cache": (cached.path, {"kv_cache_dtype": "fp8"}),
         "scheme": (plain, {"additional_config": {"qlinear": {"scheme": "w4a8-int8"}}}),
         "other weights": (plain, {"additional_config": {"qlinear": {"scheme": "fp8-block"}}}),
         "unknown option": (plain, {"additional_config": {"qlinear": {"schema": "w4a8-int8"}}}),
@@ -154,11 +160,15 @@ RANDOM = {
 }
 
 
-@pytest.mark.parametrize("name", ["without the flag", "compiled", "untied", "mixed"])
+@pytest.mark.parametrize("name", ["without the flag", "compiled", "16-bit cache", "untied", "mixed"])
 def test_options_that_leave_the_model_as_it_is(with_options, name):
     outcome = with_options[name]
     assert usual_error(logits_of(outcome), expected(outcome["folder"], "cpu", "float32")[0]) < 1e-5
     assert bool(outcome["log"]) == (name != "without the flag")
+
+
+def test_an_fp8_cache_gets_the_stored_scales(with_options):
+    assert with_options["FP8 cache"].get("key scales") == [0.25, 1.25], with_options["FP8 cache"]
 
 
 def test_a_scheme_chooses_the_activations(with_options):
