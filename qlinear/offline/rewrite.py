@@ -1,27 +1,25 @@
 """What `quantize` and `pack` have in common: a new folder, with all of a checkpoint that they do not change."""
 
 import copy
-import dataclasses
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from qlinear.checkpoints.folders import CONFIG, check_target, staged, weight_files
 from qlinear.checkpoints.registry import stored_tensors
-from qlinear.checkpoints.source import LayerSource
 from qlinear.checkpoints.write import write_shards
-from qlinear.formats.base import CPU, Reader, StoredModule, Writer
+from qlinear.formats.base import CPU, Writer
 from qlinear.formats.kv_cache import KvCache
-from qlinear.formats.settings import CheckpointError
 from qlinear.hf.companions import MODEL_CARD, copy_companions, drop_local_paths, has_tokenizer, needed_files
 from qlinear.hf.describe import quantization_settings
 from qlinear.hf.gpt_oss import in_stacks
-from qlinear.hf.match import Match, has_stand_in, quantized_prefixes
+from qlinear.hf.match import has_stand_in
 from qlinear.hf.portability import as_single_experts, restacked
 from qlinear.hf.survey import Survey
+from qlinear.hf.unused import unused_parts
 from qlinear.notices import Notices
 from qlinear.number_types import Number
 
@@ -47,14 +45,13 @@ def rewrite(
     for stored in match.floats.values():  # now, and not after hours of work
         match.read_finite(stored)
     kv_cache = KvCache.read(checkpoint.quantization, match.files, match.kv_scales)
-    spare = _unused_layers(match, checkpoint.reader)
-    claimed = {name for layer in spare for name in layer.stored.claimed}
-    unused = {name: match.files.entries[name].shape for name in match.unused if name not in claimed}
+    spare, others = unused_parts(match, checkpoint.reader)
+    unused = {name: match.files.entries[name].shape for name in others}
 
     def everything() -> Iterator[tuple[str, Tensor]]:
         yield from tensors
         yield from _floats(source, replaced, writer is not None and writer.name == "compressed-tensors")
-        for layer in spare:
+        for layer in spare:  # they must change their format with the rest
             yield from stored_tensors(writer, layer.stored.prefix, layer.load(CPU, notices)).items()
         yield from ((name, match.files.read(name)) for name in unused)
         yield from kv_cache.scales.items()
@@ -104,37 +101,3 @@ def _floats(source: Survey, replaced: Collection[str], for_plain: bool) -> Itera
             del waiting[stored := match.found[f"{name}.{role}"]]
             yield from as_single_experts(stored, match.files.read(stored))
     yield from ((stored, match.files.read(stored)) for stored in waiting)
-
-
-def _unused_layers(match: Match, reader: Reader | None) -> list[LayerSource]:
-    """The quantized ones, which must change their format with the rest."""
-    unused = set(match.unused)
-    prefixes = [prefix for prefix, own in quantized_prefixes(match.files, reader).items() if unused.issuperset(own)]
-    return [_unused_layer(match, reader, prefix) for prefix in prefixes if reader is not None]
-
-
-def _unused_layer(match: Match, reader: Reader, prefix: str) -> LayerSource:
-    """No module gives its size, so the reader gets each one that its tensors allow."""
-    probe, error = StoredModule(match.files, prefix, prefix, ("Linear",), 0, 0), None
-    for n, k in _possible_sizes(probe):
-        stored = dataclasses.replace(probe, n=n, k=k, claimed=set())
-        try:
-            return LayerSource(stored, reader.prepare(stored), has_bias=False)
-        except CheckpointError as failure:
-            error = error or failure
-    raise error or probe.error("*", "is not a whole quantized layer")
-
-
-def _possible_sizes(module: StoredModule) -> list[tuple[int, ...]]:
-    sizes: list[Any]
-    if module.entry("header"):
-        sizes = [module.read("header", CPU).flatten().tolist()[1:3]]
-    elif module.entry("weight_shape"):
-        sizes = [module.read("weight_shape", CPU).flatten().tolist()]
-    elif (pairs := module.entry("weight_packed") or module.entry("weight")) and pairs.dtype == "U8":
-        sizes = [[*pairs.shape[:1], *(2 * columns for columns in pairs.shape[1:])]]
-    elif (words := module.entry("qweight")) and (scales := module.entry("scales")):
-        sizes = [[*scales.shape[1:], rows * per_word] for rows in words.shape[:1] for per_word in (8, 4, 1)]
-    else:
-        sizes = [entry.shape for entry in [module.entry("weight")] if entry]
-    return [tuple(size) for size in sizes if len(size) == 2]

@@ -97,6 +97,16 @@ def test_no_write_to_a_quantized_weight_is_lost(weights):
         weight.sum()
 
 
+def test_layers_for_multi_token_prediction_have_stand_ins_too(tmp_path):
+    folder = Folder.quantized(tmp_path, gptq_config(), as_gptq)
+    folder.tensors |= {
+        f"mtp.{name}": one for name, one in folder.tensors.items() if name.startswith((UP, "model.norm"))
+    }
+    found = {name: one for name, one in view_of(folder.write())[0].items() if name.startswith("mtp.")}
+    assert found.keys() == {f"mtp.{UP}.weight", "mtp.model.norm.weight"}
+    assert torch.equal(found[f"mtp.{UP}.weight"].floats(), folder.codes[UP].weight)
+
+
 def test_a_shard_that_no_kernel_takes_names_its_layer(tmp_path):
     tensors, _ = view_of(make("llama-fp8-block", tmp_path))
     (sheet := Sheet("layer", (512, 64), torch.float32)).parameter().copy_(tensors[f"{GATE}.weight"][:, 64:128])

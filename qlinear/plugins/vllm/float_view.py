@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from qlinear.formats.base import CPU
-from qlinear.hf.match import quantized_prefixes
 from qlinear.hf.names import EXPERT, SaveNames
 from qlinear.hf.stacked_files import view_like
 from qlinear.hf.survey import Survey
+from qlinear.hf.unused import unused_parts
 from qlinear.layers.floats import is_conv1d
 from qlinear.models.stacks import is_stacked_experts, slices_of, stacked_parameters, stacking_of
 from qlinear.plugins.vllm.stand_ins import Ledger, joined_rows
@@ -22,10 +22,10 @@ class FloatView:
     def __init__(self, survey: Survey, ledger: Ledger, with_kv_scales: bool) -> None:
         checkpoint, self._model, self._match = survey
         match, self._ledger, self._names = survey.match, ledger, SaveNames(survey.model)
-        quantized = quantized_prefixes(match.files, checkpoint.reader)
-        unused = [name for name in match.unused if name.rpartition(".")[0] not in quantized]
+        spare, unused = unused_parts(match, checkpoint.reader)
         stored = (*match.floats.values(), *unused, *match.kv_scales * with_kv_scales)
         self._makers: dict[str, Callable[[], Tensor]] = {name: partial(match.files.read, name) for name in stored}
+        self._makers |= {f"{source.stored.prefix}.weight": partial(ledger.stand_in, source) for source in spare}
         self._in_model = {stored: name for name, stored in match.found.items()}
         for name, source in (match.layers | match.expanded).items():
             self._add(source.stored.prefix, name, "weight", partial(self._weight, name))

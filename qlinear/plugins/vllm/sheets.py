@@ -52,10 +52,7 @@ class Sheet:
 
     def require_written(self, is_lacking: Tensor) -> None:
         if is_lacking:
-            raise ValueError(
-                f"{self.name} got no weights from the checkpoint. qlinear serves the layers that transformers has too, "
-                "and so no quantized ones for multi-token prediction"
-            )
+            raise ValueError(f"vLLM found no weights for {self.name}, or for a part of it, among the checkpoint's")
 
     def parts(self, *index: int | slice) -> list[Part]:
         """These rows, in as many parts as they have sources."""
