@@ -67,6 +67,11 @@ def test_a_model_is_built_from_a_config():
     assert type(model) is transformers.LlamaForCausalLM and model.dtype == torch.float16
 
 
+def test_a_registered_config_hides_transformers_own(monkeypatch):
+    monkeypatch.setitem(private_names.registered_configs(transformers.CONFIG_MAPPING), "llama", dict)
+    assert transformers.CONFIG_MAPPING["llama"] is dict
+
+
 def test_optional_tensors_may_be_missing_and_ignored_ones_extra(tmp_path):
     class Lenient(transformers.GPT2LMHeadModel):
         def __init__(self, config):

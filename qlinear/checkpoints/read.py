@@ -82,8 +82,8 @@ def has_adapter(checkpoint: Checkpoint) -> bool:
 def refuse_adapter(checkpoint: Checkpoint) -> None:
     if has_adapter(checkpoint):
         raise ValueError(
-            f"{checkpoint.name} also holds an adapter, which is part of the model and would be left out. Merge it into "
-            f"the float model with PEFT's merge_and_unload() and quantize that; or move {ADAPTER_CONFIG} and its "
+            f"{checkpoint.name} also holds an adapter, which is part of the model and would be left out. Merge it "
+            f"with PEFT's merge_and_unload(), save the result and quantize that; or move {ADAPTER_CONFIG} and its "
             "weights to another folder, and load them onto the result with model.load_adapter(folder)"
         )
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qlinear.activations import activations_of
 from qlinear.formats.base import Layer, Recipe, StoredModule
+from qlinear.kernels.layout import unpack
 from qlinear.kernels.packed import PackedLayer
 from qlinear.notices import Notices
 from qlinear.number_types import Number
@@ -31,6 +32,10 @@ class LayerSource(NamedTuple):
             return layer
         with self.stored.blame(self.recipe.codes):
             return PackedLayer.from_plain(self.runnable(layer, notices, scheme))
+
+    def floats(self, device: torch.device) -> Tensor:
+        """The float32 [N, K] weight, checked as loading checks it."""
+        return unpack(self.load(device, Notices()).packed).dequantize()
 
     def load_bias(self, device: torch.device) -> Tensor | None:
         return self.stored.read_floats("bias", device) if self.has_bias else None

@@ -1,4 +1,4 @@
-"""Rearrange a quantized checkpoint for the kernels once, so that loading need not; or convert it back."""
+"""Rearrange a quantized checkpoint for the kernels once, so that loading need not; or convert it, even to floats."""
 
 import argparse
 from pathlib import Path
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="a new folder")
     parser.add_argument(
         "--to",
-        choices=("packed", "compressed-tensors", "gptq", "mxfp4", "modelopt"),
+        choices=("packed", "compressed-tensors", "gptq", "mxfp4", "modelopt", "float"),
         default="packed",
         help="default: %(default)s",
     )
@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> None:
 
     source = survey(args.checkpoint, args.revision, args.trust_remote_code)
     scheme = args.scheme and load_scheme(args.scheme)
-    size, left = convert(source, args.out, args.to, scheme, arguments.chosen_device(args), args.overwrite)
+    size, left = convert(
+        source, args.out, args.to, scheme, arguments.chosen_device(args), args.overwrite, args.trust_remote_code
+    )
     print(f"Wrote {len(source.match.layers)} quantized layers to {args.out} as {args.to}: {size / 2**20:.1f} MiB")
     if left:
         print(left_behind(left))

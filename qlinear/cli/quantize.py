@@ -1,4 +1,4 @@
-"""Turn a float checkpoint into a quantized one, in the compressed-tensors format."""
+"""Quantize a checkpoint, float or quantized, into the compressed-tensors format."""
 
 import argparse
 import warnings
@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--samples", type=arguments.positive, help="windows to calibrate on; default: 32")
     parser.add_argument("--seq-len", type=arguments.positive, help="tokens in each; default: 512")
+    parser.add_argument(
+        "--kv-cache", choices=["fp8"], help="also calibrate the scales that vLLM reads for such a cache"
+    )
     parser.add_argument("--dry-run", action="store_true", help="show the plan, and write nothing")
     parser.add_argument("--layers", action="store_true", help="also show each layer's scheme and error")
     arguments.add_overwrite(parser)
@@ -29,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if sizes and args.calibration is None:
         raise ValueError("--samples and --seq-len need --calibration")
     args.scheme = "w4a16" if args.scheme is None else args.scheme
-    passed = ("calibration", "device", "dry_run", "overwrite", "revision", "trust_remote_code")
+    passed = ("calibration", "kv_cache", "device", "dry_run", "overwrite", "revision", "trust_remote_code")
     keywords = arguments.layer_choice(args) | sizes | {key: getattr(args, key) for key in passed}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "qlinear", module="qlinear.offline.quantize")  # the summary has them

@@ -212,7 +212,7 @@ def _check_reuse(checkpoint: Checkpoint, match: Match, wanted: QuantizationConfi
     given = [option for option in options if getattr(wanted, option, None) not in (None, [])]
     if given or wanted.scheme not in presets():
         raise ValueError(
-            f"{checkpoint.name} is quantized already, and is never quantized again, so "
-            f"{next(iter(given), 'a config file')} does not apply. Start from the float model to change it"
+            f"{checkpoint.name} is quantized already, and loading never quantizes again, so "
+            f"{next(iter(given), 'a config file')} does not apply. Start from the float model, or run qlinear quantize"
         )
     match.require_weights_of(wanted.rules().default.scheme)

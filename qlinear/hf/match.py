@@ -19,7 +19,6 @@ from qlinear.formats.settings import CheckpointError
 from qlinear.formats.tensors import DTYPE_NAMES, FLOATS
 from qlinear.hf.names import EXPERT, LoadNames
 from qlinear.hf.stacked_files import unstacked
-from qlinear.kernels.layout import unpack
 from qlinear.layers.floats import has_own_forward, is_conv1d, linear_base, weight_shape
 from qlinear.models.anatomy import tied_weights
 from qlinear.models.experts import replace_experts
@@ -77,7 +76,7 @@ class Match:
             )
 
     def expand(self, model: Any, name: str) -> Tensor:
-        weight = unpack(self.expanded[name].load(torch.device("cpu"), Notices()).packed).dequantize()
+        weight = self.expanded[name].floats(torch.device("cpu"))
         return (weight.T if is_conv1d(model.get_submodule(name)) else weight).contiguous()
 
     def read_finite(self, stored: str) -> Tensor:

@@ -99,6 +99,12 @@ class SaveNames:
             return own
         return self.original(f"{module}.weight").removesuffix(".weight")
 
+    def beside(self, tensor: str) -> str:
+        """For a new tensor of a module whose layers are in the files."""
+        module, _, role = tensor.rpartition(".")
+        layers = (name.removesuffix(".weight") for name in self._in_files if name.rsplit(".", 2)[0] == module)
+        return f"{self.stored(layer).rpartition('.')[0]}.{role}" if (layer := next(layers, "")) else tensor
+
     def original(self, tensor: str) -> str:
         if (expert := EXPERT.fullmatch(tensor)) and expert["projection"] in self._projections:
             tensor = _with_projection(expert, self._projections[expert["projection"]])

@@ -32,7 +32,7 @@ def guarded(
     """The quantization config to write. `layers` gives each quantized layer's name among the written `tensors`."""
     if writer.name not in TRIPWIRES:  # it reads gpt-oss's format, and stops at the shapes of ModelOpt's FP4 tensors
         return settings
-    plain = _rebuilt(model)
+    plain = empty_twin(model)
     if not isinstance(writer, CompressedTensorsWriter):
         misread, failure = next(_gptq_misreadings(plain, settings, layers), None), None
     else:
@@ -49,8 +49,8 @@ def guarded(
     return settings
 
 
-def _rebuilt(model: Any) -> Any:
-    """Empty, and of the nearest class that a config is enough for."""
+def empty_twin(model: Any) -> Any:
+    """On the meta device, and of the nearest class that a config is enough for."""
     kind: Any
     for kind in type(model).__mro__:
         with suppress(TypeError), torch.device("meta"):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_any, tree_map_only
 
 READ_ONLY = (
     "QuantLinear.weight is read-only. Change the float layer, then quantize it with QuantLinear.from_float. "
-    "Likewise, merge an adapter into the float model and quantize the result; or leave it unmerged"
+    "To merge an adapter, use merge_and_unload(), which makes its layers float"
 )
 
 

@@ -92,7 +92,7 @@ def calibrate_block(
         yield name, round_layer(float_weight(block.get_submodule(name)), target)
     for batch in batches:
         for module, stream in ((block, batch.exact), (twin, batch.actual)):
-            stream.advance(*_run(module, stream, batch))
+            stream.advance(*run_block(module, stream, batch))
 
 
 def _calibrate_layer(layer: Any, target: Target, solver: Solver | None, extent: Tensor) -> Result:
@@ -115,7 +115,7 @@ def _stages(block: nn.Module, names: Iterable[str], batch: Batch) -> list[tuple[
     routed = {name for name, owner in owners.items() if isinstance(block.get_submodule(owner), QuantExperts)}
     seen: dict[str, Tensor] = {}
     with _watching(block, owners, seen.setdefault):
-        _run(block, batch.actual, batch)
+        run_block(block, batch.actual, batch)
     stages: dict[Any, list[str]] = {}
     for name, x in seen.items():
         key = (owners[name], name.endswith("down_proj")) if name in routed else id(x)
@@ -138,7 +138,7 @@ def _moments(
             raise _EnoughError
 
         with _watching(module, stage[:1], keep), suppress(_EnoughError):
-            _run(module, stream, batch)
+            run_block(module, stream, batch)
         return found[0] if found else None
 
     moments, extents = None, []
@@ -171,7 +171,7 @@ def _routed_moments(
     inputs: dict[str, list[Tensor]] = {names[0]: [] for names in by_expert.values()}
     with _watching(twin, inputs, lambda name, x: inputs[name].append(x)):
         for batch in batches:
-            _run(twin, batch.actual, batch)
+            run_block(twin, batch.actual, batch)
     if not (extents := [torch.stack(x.aminmax()) for parts in inputs.values() for x in parts]):
         return
     widest = torch.stack(torch.cat(extents).aminmax())
@@ -195,7 +195,7 @@ def _watching(block: nn.Module, names: Iterable[str], see: Callable[[str, Tensor
     return hooks
 
 
-def _run(block: nn.Module, stream: Stream, batch: Batch) -> tuple[Any, ...]:
+def run_block(block: nn.Module, stream: Stream, batch: Batch) -> tuple[Any, ...]:
     def given(value: Any) -> Any:
         return stream.handed_on if isinstance(value, HandedOn) else value
 

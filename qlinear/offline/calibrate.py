@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from qlinear import private_names
 from qlinear.models.anatomy import block_lists
-from qlinear.offline.block import Batch, HandedOn, Result, Stream, Target, calibrate_block
+from qlinear.offline.block import Batch, HandedOn, Result, Stream, Target, calibrate_block, run_block
+from qlinear.offline.kv_scales import watching_attention
 from qlinear.offline.source import FloatSource
 
 BATCH_TOKENS = 2048
@@ -31,9 +32,14 @@ def decoder_blocks(model: Any) -> str | None:
 
 
 def calibrated_layers(
-    blueprint: Any, source: FloatSource, targets: Mapping[str, Target], windows: Tensor, device: torch.device
+    blueprint: Any,
+    source: FloatSource,
+    targets: Mapping[str, Target],
+    windows: Tensor,
+    device: torch.device,
+    kv_scales: dict[str, Tensor] | None,
 ) -> Iterator[tuple[str, Result]]:
-    """The targets that lie in the decoder's blocks. Everything is computed in float32."""
+    """The targets that lie in the decoder's blocks. Everything is computed in float32. It fills any `kv_scales`."""
     with init_empty_weights(include_buffers=False):  # tables such as the rotary one exist only as computed
         model = private_names.model_from_config(type(blueprint), copy.deepcopy(blueprint.config), dtype=torch.float32)
     source.unstack(model.eval())
@@ -49,6 +55,10 @@ def calibrated_layers(
         for name, module in block.named_modules(prefix=within[:-1]):
             _load(module, name, source, device)
         batches = [Batch(*both, *made[index]) for both, made in zip(streams, calls, strict=True)]
+        if kv_scales is not None:
+            with watching_attention(block, within[:-1], kv_scales):
+                for batch in batches:
+                    run_block(block, batch.exact, batch)
         for name, result in calibrate_block(block, own, batches):
             yield within + name, result
             _return_free_memory()

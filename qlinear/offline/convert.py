@@ -11,14 +11,24 @@ from qlinear.checkpoints.folders import check_target
 from qlinear.checkpoints.read import refuse_adapter
 from qlinear.checkpoints.registry import stored_tensors, write_in
 from qlinear.formats.base import Writer
+from qlinear.formats.kv_cache import KvCache
 from qlinear.hf.survey import Survey
 from qlinear.notices import Notices
+from qlinear.offline.dequantized import dequantized
 from qlinear.offline.rewrite import Written, rewrite
 from qlinear.scheme import Scheme
 
+FLOAT = "float"
+
 
 def convert(
-    source: Survey, target: Path, save_format: str, scheme: Scheme | None, device: torch.device, overwrite: bool
+    source: Survey,
+    target: Path,
+    save_format: str,
+    scheme: Scheme | None,
+    device: torch.device,
+    overwrite: bool,
+    trusted: bool,
 ) -> Written:
     checkpoint, _, match = source
     check_target(target, overwrite, Path(checkpoint.name))
@@ -26,6 +36,10 @@ def convert(
     match.raise_first_problem()
     if not match.layers:
         raise ValueError(f"{checkpoint.name} has no quantized layer; run `qlinear quantize` on it first")
+    if save_format == FLOAT:
+        if scheme is not None:
+            raise ValueError("a float checkpoint has no scheme, so leave that out")
+        return _to_floats(dequantized(source, device, trusted), target, overwrite)
     if scheme is not None:
         match.require_weights_of(scheme)
 
@@ -45,3 +59,12 @@ def convert(
         return written
 
     return write_in(save_format, write)
+
+
+def _to_floats(source: Survey, target: Path, overwrite: bool) -> Written:
+    notices = Notices()
+    for stored in source.match.kv_scales:
+        notices.add("a float checkpoint has no place for the scales of a KV cache, so they are left out", stored)
+    written = rewrite(source, target, overwrite, None, {}, {}, (), (), notices, KvCache({}, None, {}))
+    notices.warn()
+    return written

@@ -53,7 +53,6 @@ def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: boo
         plan.floats.add("not run here, and copied unchanged", name)
 
     plan.vllm = vllm_obstacles(survey, plan.layers)
-    plan.bytes_before = sum(entry.nbytes for entry in match.files.entries.values())
     kept = (*match.floats.values(), *match.unused, *match.kv_scales)
     plan.bytes_after = sum(match.files.entries[stored].nbytes for stored in kept) + sum(
         layer.target.scheme.stored_bytes(layer.n, layer.k) - layer.n * layer.k * layer.target.dtype.itemsize

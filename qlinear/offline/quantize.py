@@ -1,4 +1,4 @@
-"""`qlinear.quantize_checkpoint`: from a float checkpoint to a compressed-tensors one, without ever holding either."""
+"""`qlinear.quantize_checkpoint`: from any checkpoint to a compressed-tensors one, without ever holding either."""
 
 import os
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from qlinear.corpus.windows import Calibration, calibration_windows
 from qlinear.formats.compressed_tensors_writer import CompressedTensorsWriter
 from qlinear.formats.fusion import sharing_global_scales
 from qlinear.formats.gpt_oss import GptOssWriter
+from qlinear.formats.kv_cache import STATIC_FP8, KvCache
 from qlinear.hf.companions import has_tokenizer
 from qlinear.hf.gpt_oss import fits_own_format
 from qlinear.hf.names import SaveNames
@@ -24,6 +25,8 @@ from qlinear.kernels.tiling import channel_exponents
 from qlinear.models.rules import Patterns, load_rules
 from qlinear.offline.block import Result, round_layer
 from qlinear.offline.calibrate import calibrated_layers
+from qlinear.offline.dequantized import dequantized
+from qlinear.offline.kv_scales import require_watchable
 from qlinear.offline.plan import make_plan
 from qlinear.offline.rewrite import rewrite
 from qlinear.offline.serving import vllm_obstacles
@@ -44,16 +47,17 @@ def quantize_checkpoint(
     calibration: Calibration | None = None,
     samples: int = 32,
     seq_len: int = 512,
+    kv_cache: str | None = None,
     device: str | torch.device | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Summary:
-    """Quantizes a float checkpoint into a new compressed-tensors folder, and returns a printable summary.
+    """Quantizes a checkpoint into a new compressed-tensors folder, and returns a printable summary.
 
     Args:
-        model: a folder or a hub name.
+        model: a folder or a hub name. A quantized one counts as the floats that it stands for.
         out: a new or empty folder, or with `overwrite` an earlier checkpoint. It appears whole or not at all.
         config: a preset's name, or a TOML or JSON file that gives schemes to layers.
         group_size: in place of the scheme's.
@@ -61,32 +65,48 @@ def quantize_checkpoint(
         include: modules to quantize beside the blocks, such as "lm_head".
         calibration: a file of text or records, a data set's name, or texts or chats. Without it, weights are rounded.
         samples: how many windows of `seq_len` tokens to calibrate on.
+        kv_cache: "fp8" also calibrates the scales that vLLM reads for such a cache.
         device: where to compute. Default: the GPU, if there is one.
         dry_run: only return the plan.
     """
     if samples < 1 or seq_len < 2:
         raise ValueError(f"samples must be at least 1 and seq_len at least 2, not {samples} and {seq_len}")
+    if kv_cache not in (None, "fp8"):
+        raise ValueError(f"kv_cache must be 'fp8' or None, not {kv_cache!r}")
+    if kv_cache and calibration is None:
+        raise ValueError("the scales of a KV cache need calibration text")
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     rules, target = load_rules(config, skip, include, group_size=group_size), Path(out).expanduser()
     check_target(target, overwrite, Path(model).expanduser())
     found = survey(os.fspath(model), revision, trust_remote_code)
     refuse_adapter(found.checkpoint)
-    if found.checkpoint.reader is not None and found.checkpoint.reader.promises_layers:
-        raise ValueError(f"{model} is quantized already ({found.checkpoint.reader.name}); start from the float model")
     found.match.raise_first_problem()
+    stored_bytes = sum(entry.nbytes for entry in found.match.files.entries.values())
+    if earlier := found.checkpoint.reader if found.match.layers or found.match.expanded else None:
+        found = dequantized(found, device, trust_remote_code)
+        found.match.notices.add(
+            f"the source is quantized already ({earlier.name}), so its error adds to that shown here, which is "
+            "measured from its weights. Where the float model exists, start from that",
+            found.checkpoint.name,
+        )
+    if kv_cache:
+        require_watchable(found.model)
+        found.match.kv_scales.clear()
     source = FloatSource(found)
     plan = make_plan(found, source, rules, calibration is not None)
+    plan.bytes_before = stored_bytes
     windows = None if calibration is None else _windows(found, plan, calibration, samples, seq_len, trust_remote_code)
     if dry_run:
         return plan
 
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     kinds = {name: layer.target.scheme.weights for name, layer in plan.layers.items()}
     writer = GptOssWriter() if fits_own_format(found.model, kinds) else CompressedTensorsWriter()
     names = SaveNames(found.model, source.whole)
     replaced, float_experts = _replaced(found.model, source, plan)
+    cache, kv_scales = (KvCache({}, STATIC_FP8, {}), dict[str, Tensor]()) if kv_cache else (None, None)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        results = _results(found, source, plan, windows, device)
+        results = _results(found, source, plan, windows, device, kv_scales)
         for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
             plan.layers[name].weight_error, plan.layers[name].output_error = result.weight_error, result.output_error
             if result.layer.kind.is_integer and not result.layer.is_blockwise:
@@ -96,9 +116,11 @@ def quantize_checkpoint(
         for name in float_experts:
             module, _, role = name.rpartition(".")
             yield f"{names.stored(module)}.{role}", source.read(name)
+        if cache and kv_scales:
+            cache.scales.update({names.beside(name): scale for name, scale in kv_scales.items()})
 
     plan.bytes_after, plan.left = rewrite(
-        found, target, overwrite, writer, kinds, source.whole, tensors(), replaced, plan.notices
+        found, target, overwrite, writer, kinds, source.whole, tensors(), replaced, plan.notices, cache
     )
     plan.vllm = vllm_obstacles(found, plan.layers)  # a layer may have been left without its static scale
     plan.written, plan.has_tokenizer = str(target), has_tokenizer(target)
@@ -120,7 +142,12 @@ def _windows(found: Survey, plan: Summary, text: Calibration, samples: int, seq_
 
 
 def _results(
-    found: Survey, source: FloatSource, plan: Summary, windows: Tensor | None, device: torch.device
+    found: Survey,
+    source: FloatSource,
+    plan: Summary,
+    windows: Tensor | None,
+    device: torch.device,
+    kv_scales: dict[str, Tensor] | None,
 ) -> Iterator[tuple[str, Result]]:
     waiting = {name: layer.target for name, layer in plan.layers.items()}
     for names in sharing_global_scales({name: target.scheme for name, target in waiting.items()}):
@@ -132,7 +159,7 @@ def _results(
         return weight.T if plan.layers[name].is_conv1d else weight
 
     if windows is not None:
-        for name, result in calibrated_layers(found.model, source, dict(waiting), windows, device):
+        for name, result in calibrated_layers(found.model, source, dict(waiting), windows, device, kv_scales):
             del waiting[name]
             if result.output_error is None:
                 target, activations = plan.layers[name].target, result.layer.activations

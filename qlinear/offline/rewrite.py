@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -39,12 +39,16 @@ def rewrite(
     tensors: Iterable[tuple[str, Tensor]],
     replaced: Collection[str],
     notices: Notices,
+    kv_cache: KvCache | None = None,
 ) -> Written:
-    """`tensors` yields the `layers`, of those types, and whatever else stands in for the floats in `replaced`."""
+    """`tensors` yields the `layers`, of those types, and whatever else stands in for the floats in `replaced`.
+
+    Without `layers`, the result is a float checkpoint. `kv_cache` replaces the source's, and may fill up meanwhile.
+    """
     checkpoint, model, match = source
     for stored in match.floats.values():  # now, and not after hours of work
         match.read_finite(stored)
-    kv_cache = KvCache.read(checkpoint.quantization, match.files, match.kv_scales)
+    kv_cache = kv_cache or KvCache.read(checkpoint.quantization, match.files, match.kv_scales)
     spare, others = unused_parts(match, checkpoint.reader)
     unused = {name: match.files.entries[name].shape for name in others}
 
@@ -66,11 +70,14 @@ def rewrite(
         left = copy_companions(checkpoint, folder)  # first, so that a failure here costs no work
         _keep_model_card(target, folder, left)
         sizes = write_shards(folder, in_stacks(writer, model, layers, everything()))
-        settings = quantization_settings(model, writer, layers, sizes, kv_cache, in_files, unused)
         config = copy.deepcopy(checkpoint.config.values)
+        added: dict[str, Any] = {"tie_word_embeddings": False} if match.untied else {}
+        if layers:
+            settings = quantization_settings(model, writer, layers, sizes, kv_cache, in_files, unused)
+            added = {"quantization_config": settings} | added
         # The text class of a multimodal model reads only its own part.
         for part in filter(None, (config, config.get("text_config"))):
-            part |= {"quantization_config": settings} | ({"tie_word_embeddings": False} if match.untied else {})
+            part |= added
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         drop_local_paths(folder / CONFIG)
     notices |= writer.notices if writer else {}

@@ -18,12 +18,13 @@ from qlinear.layers.experts import QuantExperts
 from qlinear.layers.linear import QuantLinear
 from qlinear.layers.sharded import is_sharded
 from qlinear.notices import some_of
+from qlinear.plugins.transformers import override
 
 UNFIT_FOR_STACKS = ("lora_dropout", "use_dora", "lora_bias")
 
 
 def teach(tuner: Any) -> None:
-    """Wraps the method of PEFT's BaseTuner that every way of adding or loading an adapter goes through."""
+    """Wraps the method of PEFT's BaseTuner that every way of adding or loading an adapter goes through, and merging."""
     if (inject := getattr(tuner, "inject_adapter", None)) is None:
         return  # PEFT will say that it does not support our layers
 
@@ -56,6 +57,13 @@ def teach(tuner: Any) -> None:
         return result
 
     tuner.inject_adapter = inject_adapter
+    override(tuner, "merge_and_unload", _merge_and_unload)
+
+
+def _merge_and_unload(*arguments: Any, **keywords: Any) -> nn.Module:
+    from qlinear.plugins.peft_merge import merge_and_unload
+
+    return merge_and_unload(*arguments, **keywords)
 
 
 def _layers(model: nn.Module) -> dict[str, QuantLinear]:

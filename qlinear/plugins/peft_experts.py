@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from qlinear.layers.dispatch import hook_of
 from qlinear.layers.experts import DOWN, GATED, UNGATED, QuantExperts, Update
+from qlinear.layers.linear import QuantLinear
 from qlinear.layers.weight_view import READ_ONLY
-from qlinear.models.stacks import Stacking
+from qlinear.models.stacks import Stacking, slices_of
 
 LAYERS_IN = {"gate_up_proj": GATED, "up_proj": UNGATED, "down_proj": DOWN}
 
@@ -79,8 +80,19 @@ class ParamWrapper(lora.ParamWrapper):  # type: ignore[misc]  # PEFT knows it by
         own = [Update(LAYERS_IN[self.parameter_name], functools.partial(self._terms, name)) for name in names]
         return self.base_layer(*arguments, updates=[*updates, *own], **keywords)
 
-    def merge(self, *_: Any, **__: Any) -> None:
-        raise RuntimeError(READ_ONLY)
+    @torch.no_grad()
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """Only for merge_and_unload, which has made the experts' layers float."""
+        block: Any = self.get_base_layer()
+        for adapter in filter(
+            self.lora_A.__contains__, self.active_adapters if adapter_names is None else adapter_names
+        ):
+            if any(isinstance(layer, QuantLinear) for layer in block.layers().values()):
+                raise RuntimeError(READ_ONLY)
+            if not (change := self.get_delta_weight(adapter)).isfinite().all() and safe_merge:
+                raise ValueError(f"the adapter {adapter} holds NaN or infinity")
+            for name, _, part in slices_of(_stacking(block), self.parameter_name, change.view(self.stack_shape)):
+                block.get_submodule(name).weight.add_(part)
 
     def _terms(self, adapter: str, rows: Tensor, experts: Tensor) -> Sequence[Tensor]:
         """Every row meets all the experts' factors, and keeps its own's. So the host need not know the routing."""

@@ -27,6 +27,7 @@ def override(owner: Any, name: str, ours: Callable[..., Any]) -> None:
 
 def teach(model_class: Any) -> None:
     override(model_class, "save_pretrained", _save)
+    override(model_class, "dequantize", _dequantize)
     override(model_class, "resize_token_embeddings", _resize)
     override(model_class, "load_adapter", load_whole_adapter)
 
@@ -36,6 +37,13 @@ def _save(original: Callable[..., Any], model: Any, *arguments: Any, **keywords:
     from qlinear.hf.save import save_pretrained
 
     save_pretrained(original, model, *arguments, **keywords)
+
+
+def _dequantize(original: Callable[..., Any], model: Any, dtype: Any = None) -> Any:
+    require_transformers()
+    from qlinear.hf.dequantize import dequantize
+
+    return dequantize(model, dtype)
 
 
 def _resize(

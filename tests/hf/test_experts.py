@@ -14,6 +14,7 @@ import transformers
 import qlinear
 from architectures import CLASSES, run, tiny_model
 from qlinear import QuantExperts
+from qlinear.cli import main
 from qlinear.kernels.experts import Gate
 from qlinear.models.experts import replace_experts
 from qlinear.models.stacks import is_stacked_experts
@@ -104,6 +105,12 @@ def test_every_architecture(tmp_path, monkeypatch, name):
         weight.data = layer.dequantize()
     assert usual_error(run(reloaded), run(twin)) < 1e-4
     assert usual_error(run(calibrated), expected) < 2 * usual_error(run(reloaded), expected)
+
+    main(["pack", str(tmp_path / "saved"), str(tmp_path / "floats"), "--to", "float", "--device", "cpu"])
+    plain, info = type(model).from_pretrained(tmp_path / "floats", output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    assert [type(one) for one in reloaded.dequantize().modules()] == [type(one) for one in plain.modules()]
+    assert usual_error(run(plain), run(twin)) < 1e-4 and usual_error(run(reloaded), run(twin)) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -246,8 +246,8 @@ def test_a_scheme_can_drop_activation_quantization(tmp_path):
     ("keywords", "error", "message"),
     [
         ({"scheme": "fp8-block"}, ValueError, "not quantized again"),
-        ({"scheme": "w4a16", "group_size": 32}, ValueError, "never quantized again"),
-        ({"scheme": "w4a16", "skip": "lm_head"}, ValueError, "never quantized again"),
+        ({"scheme": "w4a16", "group_size": 32}, ValueError, "never quantizes again"),
+        ({"scheme": "w4a16", "skip": "lm_head"}, ValueError, "never quantizes again"),
         ({"scheme": "w3"}, ValueError, "unknown scheme"),
         ({"group_size": 32}, TypeError, "needs scheme="),
         ({"quantization_config": {"quant_method": "gptq"}}, TypeError, "QuantizationConfig"),

@@ -181,7 +181,6 @@ def test_the_command_shows_its_plan_and_then_its_summary(tmp_path, capsys):
     assert f"{before:.1f} MiB -> {after:.1f} MiB" in summary and f"{before:.1f} MiB -> about {after:.1f} MiB" in plan
     assert "weight error" in summary and FIRST not in plan.partition("Warning")[0].partition("vLLM")[0]
     assert {path.name for path in (tmp_path / "in").iterdir()} == {path.name for path in (tmp_path / "out").iterdir()}
-    assert "quantized already" in failure("quantize", tmp_path / "out", tmp_path / "again")
 
 
 def full_disk():

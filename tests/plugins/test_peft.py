@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error:Found missing adapter keys",
     "error:Unsupported layer type",
     "ignore:qlinear.*Hopper GPU and the sm_90a build",
-    "ignore:qlinear.*computes with QuantLinear.weight",  # as a safe merge does before it is refused
+    "ignore:qlinear.*computes with QuantLinear.weight",  # as DoRA does
     "ignore:qlinear.*these weights stay float.*conv1d",
     "ignore:qlinear.*these weights stay float.*visual",
     "ignore:The following (rank|alpha)_pattern keys",
@@ -158,7 +158,7 @@ def test_an_adapter_of_float_experts_loads_and_trains(tmp_path, device, name, ta
     assert all(all(block.projections()) for block in model.modules() if isinstance(block, qlinear.QuantExperts))
     with tuned.disable_adapter():
         assert torch.equal(logits(tuned), plain)
-    with pytest.raises(RuntimeError, match="merge an adapter into the float model"):
+    with pytest.raises(RuntimeError, match="use merge_and_unload"):
         tuned.merge_adapter()
     assert torch.equal(logits(tuned.unload()), plain)
 
@@ -252,17 +252,56 @@ def test_a_compiled_model_has_the_same_gradients(tmp_path, device):
     assert distance(gradient(compiled), gradient(tuned)) < (1e-5 if device == "cpu" else 0.05)
 
 
+STACKS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("safe_merge", [False, True])
-def test_merging_is_refused_with_a_remedy_that_works(tmp_path, safe_merge):
-    folder = gptq_folder(tmp_path / "base")
-    tuned = peft.get_peft_model(load(folder.path, "cpu"), lora(init_lora_weights=False))
-    expected = logits(tuned)
-    with pytest.raises(RuntimeError, match="merge an adapter into the float model"):
-        tuned.merge_and_unload(safe_merge=safe_merge)
-    assert torch.equal(logits(tuned), expected)
-    tuned.save_pretrained(tmp_path / "adapter")
-    merged = peft.PeftModel.from_pretrained(folder.twin, tmp_path / "adapter").merge_and_unload()
-    assert distance(logits(merged), expected) < 1e-5
+@pytest.mark.parametrize(
+    ("kind", "options", "is_whole"),
+    [
+        ("llama", {}, True),
+        ("llama", {"target_modules": ["v_proj"], "use_dora": True}, False),
+        ("gpt2", {}, True),
+        ("gpt2", {"target_modules": ["c_proj"]}, False),
+        ("qwen3_moe", {}, True),
+        ("gpt_oss", STACKS, False),
+        ("mixtral", STACKS | {"target_parameters": ["experts.down_proj"]}, False),
+    ],
+)
+def test_merging_makes_the_adapted_layers_float(tmp_path, kind, options, is_whole, safe_merge):
+    float_model(kind).save_pretrained(tmp_path / "base")
+    tuned = peft.get_peft_model(load(tmp_path / "base", "cpu", "w8a16"), lora(init_lora_weights=False, **options))
+    expected = logits(tuned.eval())
+    with pytest.warns(UserWarning, match="the merged layers are now float"):
+        merged = tuned.merge_and_unload(safe_merge=safe_merge)
+    assert distance(logits(merged), expected) < 1e-5 and bool(quantized_layers(merged)) != is_whole
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        merged.save_pretrained(tmp_path / "merged")
+        loader = transformers.AutoModelForCausalLM if is_whole else qlinear
+        assert distance(logits(loader.from_pretrained(tmp_path / "merged")), expected) < 1e-5
+        qlinear.quantize_checkpoint(tmp_path / "merged", tmp_path / "again", "w8a16", device="cpu")
+    assert distance(logits(qlinear.from_pretrained(tmp_path / "again")), expected) < 0.05
+
+
+def test_a_merge_that_fails_leaves_the_rest_quantized(tmp_path):
+    tuned = peft.get_peft_model(load(gptq_folder(tmp_path).path, "cpu"), lora(init_lora_weights=False))
+    count, (first, *_) = len(quantized_layers(tuned)), (one for one in tuned.parameters() if one.requires_grad)
+    first.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        tuned.merge_and_unload(safe_merge=True)
+    assert len(quantized_layers(tuned)) == count
+
+
+def test_only_the_named_adapters_layers_are_expanded(tmp_path):
+    tuned = peft.get_peft_model(load(gptq_folder(tmp_path).path, "cpu"), lora(target_modules=["q_proj"]))
+    tuned.add_adapter("other", lora(target_modules=["up_proj"]))
+    with pytest.raises(ValueError, match="Call merge_and_unload"):
+        tuned.dequantize()
+    with pytest.warns(UserWarning, match="now float"):
+        left = quantized_layers(tuned.merge_and_unload(adapter_names=["other"]))
+    assert len(left) == 12 and not any("up_proj" in name for name in left)
 
 
 @pytest.mark.parametrize(

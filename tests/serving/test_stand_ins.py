@@ -13,7 +13,7 @@ from qlinear.hf.survey import survey
 from qlinear.kernels.layout import unpack
 from qlinear.kernels.packed import PackedLayer
 from qlinear.notices import Notices
-from qlinear.plugins.vllm.float_view import FloatView
+from qlinear.plugins.vllm.float_view import StandInView
 from qlinear.plugins.vllm.parts import as_module
 from qlinear.plugins.vllm.sheets import Sheet
 from qlinear.plugins.vllm.stand_ins import Ledger, StandIn
@@ -25,7 +25,7 @@ GATE, UP = "model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"  # 192 x
 
 def view_of(folder):
     ledger = Ledger(torch.float32, None, Notices())
-    return dict(FloatView(survey(str(folder)), ledger, with_kv_scales=False)), ledger
+    return dict(StandInView(survey(str(folder)), ledger).tensors(with_kv_scales=False)), ledger
 
 
 @pytest.fixture

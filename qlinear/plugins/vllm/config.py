@@ -23,6 +23,12 @@ from qlinear.plugins.vllm.sheets import RandomSheet, Sheet
 VLLM_ADDITIONS = ("total_num_heads", "total_num_kv_heads")  # to a compressed-tensors config
 
 
+class QlinearCacheMethod(BaseKVCacheMethod):  # type: ignore[misc]
+    def create_weights(self, layer: Any) -> None:
+        super().create_weights(layer)
+        layer.q_scale.data.fill_(1)  # or queries would get the keys' scale, which may clip them
+
+
 class QlinearConfig(QuantizationConfig):  # type: ignore[misc]
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
         """Only random weights go by these settings. A real checkpoint's are read from its files."""
@@ -58,7 +64,7 @@ class QlinearConfig(QuantizationConfig):  # type: ignore[misc]
         engine = get_current_vllm_config()
         options.check(engine)
         if isinstance(layer, Attention | MLAAttention):
-            return BaseKVCacheMethod(self) if options.quantizes_cache(engine) else None
+            return QlinearCacheMethod(self) if options.quantizes_cache(engine) else None
         if not isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts):
             return None
         make_sheet: Callable[..., Sheet] = Sheet

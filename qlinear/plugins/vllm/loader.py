@@ -15,7 +15,7 @@ from qlinear.hf.config import model_config
 from qlinear.hf.survey import Survey, survey_of
 from qlinear.plugins.vllm import NAME, log, options
 from qlinear.plugins.vllm.experts import QlinearMoEMethod
-from qlinear.plugins.vllm.float_view import FloatView
+from qlinear.plugins.vllm.float_view import StandInView
 from qlinear.plugins.vllm.linear import QlinearLinearMethod
 from qlinear.plugins.vllm.stand_ins import Ledger
 
@@ -37,7 +37,7 @@ def _load(loader: Any, model: Any, served: Any) -> None:
         survey.match.require_weights_of(scheme)
     served.hf_config.quantization_config = {"quant_method": NAME}  # or gpt-oss would expect its own format's tensors
     ledger = Ledger(served.dtype, scheme, survey.match.notices)
-    loaded = model.load_weights(iter(FloatView(survey, ledger, options.quantizes_cache(engine))))
+    loaded = model.load_weights(StandInView(survey, ledger).tensors(options.quantizes_cache(engine)))
     loader.track_weights_loading(model, loaded)
     # Now, since vLLM looks into every parameter's memory before it would call this.
     for layer in [*model.modules()]:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qlinear.checkpoints.source import LayerSource
 from qlinear.formats.base import CPU
-from qlinear.kernels.layout import pack, unpack
+from qlinear.kernels.layout import pack
 from qlinear.kernels.packed import PackedLayer
 from qlinear.notices import Notices
 from qlinear.plain import packable
@@ -70,7 +70,7 @@ class Ledger:
         values = torch.empty(origins.shape, dtype=self.dtype, device=CPU)
         for layer in (origins // NEXT_LAYER).unique():
             source, own = self.source_of(layer * NEXT_LAYER), origins // NEXT_LAYER == layer
-            weight = unpack(source.load(CPU, Notices()).packed).dequantize().to(self.dtype)
+            weight = source.floats(CPU).to(self.dtype)
             values[own] = weight[origins[own] & ROW_MASK, origins[own] % NEXT_LAYER // NEXT_COLUMN]
             self.notices.add(
                 "vLLM's model needs some weights as floats, so they are expanded. Skip them when quantizing",
