@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -17,26 +18,21 @@ from qlinear.evaluate.local_tasks import TASKS, data_file
 from qlinear.evaluate.run import run_harness
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m", "openai-community/gpt2")
-ROWS = {  # name: (scheme, whether calibrated)
-    "w4a16-rounded": ("w4a16", False),
-    "w4a16": ("w4a16", True),
-    "w4a16-asym": ("w4a16-asym", True),
-    "w4a8-fp8": ("w4a8-fp8", True),
-    "w4a8-int8": ("w4a8-int8", True),
-    "fp8-block": ("fp8-block", False),
-    "mxfp4-rounded": ("mxfp4", False),
-    "mxfp4": ("mxfp4", True),
-    "nvfp4-rounded": ("nvfp4", False),
-    "nvfp4": ("nvfp4", True),
-}
+ROWS = (  # SCHEME[:EFFORT[:self]]; without an effort, it is rounded
+    *("float", "w4a16", "w4a16:fast", "w4a16:default", "w4a16:best", "w4a16:best:self"),
+    *("w4a16-asym:best", "w4a8-fp8:best", "w4a8-int8:default", "fp8-block"),
+    *("nvfp4", "nvfp4:default", "mxfp4", "mxfp4:default"),
+)
 BATCH_SIZES = {"gsm8k": 64, "lambada_openai": 64, "wikitext": 2}
 WINDOWS, LENGTH, GROUP_SIZE = 16, 512, 64
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def held_out_windows(model: str, data_dir: Path) -> list[list[int]]:
-    """Spread evenly over WikiText-2's test text."""
-    text = data_file(data_dir, TASKS["wikitext"][1]["test"]).read_text(encoding="utf-8")
+def held_out_windows(model: str, data_dir: Path, task: str = "wikitext") -> list[list[int]]:
+    """Spread evenly over WikiText-2's test text, or LAMBADA's."""
+    text = data_file(data_dir, TASKS[task][1]["test"]).read_text(encoding="utf-8")
+    if task != "wikitext":
+        text = "\n\n".join(json.loads(line)["text"] for line in text.splitlines())
     tokens = transformers.AutoTokenizer.from_pretrained(model)(text, add_special_tokens=False, verbose=False).input_ids
     starts = (index * (len(tokens) // LENGTH) // WINDOWS * LENGTH for index in range(WINDOWS))
     return [tokens[start : start + LENGTH] for start in starts]
@@ -82,22 +78,30 @@ def decoded_logits(model: Any, window: list[int]) -> Tensor:
     return torch.cat([model(piece, past_key_values=cache).logits[0] for piece in pieces]).cpu()
 
 
-def measure_float(model: str, data_dir: Path) -> dict[str, float]:
-    """What bf16 alone costs: the yardstick for the kernels."""
+def measure_kernels(model: str, checkpoint: str | Path, data_dir: Path) -> dict[str, float]:
+    """For the float model, that is what bf16 alone costs."""
     windows = held_out_windows(model, data_dir)
-    return on_gpu(model, windows, float_logits(model, windows))
+    return on_gpu(checkpoint, windows, float_logits(model, windows))
 
 
 def measure_kl(model: str, folder: Path, row: str, data_dir: Path) -> dict[str, float]:
-    (scheme, calibrated), started = ROWS[row], time.perf_counter()
-    text = data_file(data_dir, "wikitext*/wiki.valid.raw") if calibrated else None
+    (scheme, effort, own), started = (*row.split(":"), "", "")[:3], time.perf_counter()
+    text = (own or data_file(data_dir, "wikitext*/wiki.valid.raw")) if effort else None
     size = GROUP_SIZE if scheme.startswith("w4") else None
-    qlinear.quantize_checkpoint(model, folder, scheme, group_size=size, calibration=text, overwrite=True)
-    seconds, windows = time.perf_counter() - started, held_out_windows(model, data_dir)
+    qlinear.quantize_checkpoint(
+        model, folder, scheme, group_size=size, calibration=text, effort=effort or "default", overwrite=True
+    )
+    seconds = time.perf_counter() - started
+    return scores(model, qlinear.from_pretrained(folder, dtype=torch.float32), data_dir) | {"seconds": seconds}
 
-    original, reference = float_logits(model, windows), qlinear.from_pretrained(folder, dtype=torch.float32)
-    found = divergence(original, logits_of(reference, windows))._asdict() | {"seconds": seconds}  # on the CPU
-    return found | (on_gpu(folder, windows, original) if DEVICE == "cuda" else {})
+
+def scores(model: str, quantized: Any, data_dir: Path) -> dict[str, float]:
+    """In float32, and so on the reference."""
+    usual, other = (
+        divergence(float_logits(model, windows), logits_of(quantized.to(DEVICE), windows))
+        for windows in (held_out_windows(model, data_dir, task) for task in ("wikitext", "lambada_openai"))
+    )
+    return usual._asdict() | {"lambada_kl": other.kl}
 
 
 def measure_task(checkpoint: str, task: str, data_dir: Path, flags: list[str]) -> dict[str, Any]:
@@ -111,7 +115,8 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="laid out as for `qlinear eval --data-dir`, with wiki.valid.raw")
     parser.add_argument("folder", type=Path, help="for the checkpoints and results.json")
     parser.add_argument("--models", nargs="+", default=MODELS, help="the tasks run on the first only")
-    parser.add_argument("--rows", nargs="+", choices=["float", *ROWS], default=["float", *ROWS])
+    parser.add_argument("--rows", nargs="+", default=ROWS, metavar="SCHEME[:EFFORT[:self]]")
+    parser.add_argument("--kernels", action="store_true", help="also score them in bf16, on a GPU")
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
     args, flags = parser.parse_known_args()
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -128,10 +133,10 @@ def main() -> None:
         for row in args.rows:
             name, checkpoint = f"{Path(model).name} {row}", model
             if row != "float":
-                checkpoint = args.folder / name.replace(" ", "-")
+                checkpoint = args.folder / re.sub("[ :]", "-", name)
                 record(f"{name} kl", measure_kl, model, checkpoint, row, args.data_dir)
-            elif DEVICE == "cuda":
-                record(f"{name} kl", measure_float, model, args.data_dir)
+            if args.kernels:
+                record(f"{name} kernels", measure_kernels, model, checkpoint, args.data_dir)
             for task in args.tasks if index == 0 else ():
                 record(" ".join([name, task, *flags]), measure_task, str(checkpoint), task, args.data_dir, flags)
     for key, values in results.items():

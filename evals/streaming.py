@@ -1,4 +1,4 @@
-"""How the time and peak host memory of quantize_checkpoint grow with a model's depth, on random weights."""
+"""How the time and peak memory of quantize_checkpoint grow with a model's depth, on random weights."""
 
 import argparse
 import multiprocessing
@@ -6,6 +6,7 @@ import resource
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import torch
@@ -13,6 +14,7 @@ import transformers
 
 import qlinear
 from evals.loading import SIZES, write_case
+from qlinear.offline.calibrate import EFFORTS
 
 SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_key_value_heads": 8}
 WORDS = 1024
@@ -28,22 +30,29 @@ def write_model(folder: Path, sizes: dict[str, int], layers: int) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
 
 
-def measure(folder: Path, samples: int) -> tuple[float, float]:
-    """Seconds and MiB. To be run in a process of its own."""
+def measure(folder: Path, effort: str, samples: int | None) -> str:
+    """To be run in a process of its own."""
     transformers.logging.disable_progress_bar()
-    text = [" ".join(map(str, torch.randint(WORDS, (samples * 512,)).tolist()))] if samples else None
-    options = {"calibration": text, "samples": samples or 1, "overwrite": True}
-    qlinear.quantize_checkpoint(folder, folder.with_name("out"), dry_run=True, **options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"overwrite": True}
+    if effort != "none":
+        words = torch.randint(WORDS, ((samples or EFFORTS[effort].samples) * 512,)).tolist()
+        options |= {"calibration": [" ".join(map(str, words))], "effort": effort, "samples": samples}
+    qlinear.quantize_checkpoint(folder, folder.with_name("out"), dry_run=True, **options)
     started = time.perf_counter()  # with the imports done
-    qlinear.quantize_checkpoint(folder, folder.with_name("out"), **options)  # type: ignore[arg-type]
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    qlinear.quantize_checkpoint(folder, folder.with_name("out"), **options)
+    seconds, host = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    on_gpu = (
+        f", and {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB on the GPU" if torch.cuda.is_available() else ""
+    )
+    return f"{seconds:7.1f} s, {host:6.0f} MiB{on_gpu}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-8b", action="store_true", help="blocks of that size, not of 1024 x 2816")
     parser.add_argument("--layers", nargs="+", type=int, default=[2, 20])
-    parser.add_argument("--samples", nargs="+", type=int, default=[0, 4], help="windows of 512; 0 is no calibration")
+    parser.add_argument("--efforts", nargs="+", choices=["none", *EFFORTS], default=["none", "default"])
+    parser.add_argument("--samples", type=int, help="windows of 512 tokens, in place of the effort's")
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {torch.get_num_threads()} threads")
     # A child's peak starts at its parent's size, so the parent does none of the work.
@@ -52,9 +61,12 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch, "float")
                 pool.apply(write_model, (folder, SIZES if args.llama_8b else SMALL, layers))
-                for samples in args.samples:
-                    seconds, peak = pool.apply(measure, (folder, samples))
-                    print(f"{layers:>4} layers, {samples:>3} samples: {seconds:7.1f} s, {peak:6.0f} MiB", flush=True)
+                for effort in args.efforts:
+                    print(
+                        f"{layers:>4} layers, {effort:>7}:",
+                        pool.apply(measure, (folder, effort, args.samples)),
+                        flush=True,
+                    )
 
 
 if __name__ == "__main__":

@@ -14,9 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--calibration",
         metavar="FILE_OR_DATASET",
-        help="text, JSON, CSV, Parquet, or a data set as NAME[:CONFIG[:SPLIT]]. With it, GPTQ replaces rounding",
+        help="text, JSON, CSV, Parquet, a data set as NAME[:CONFIG[:SPLIT]], or 'self' for text that the model writes. "
+        "With it, GPTQ replaces rounding",
     )
-    parser.add_argument("--samples", type=arguments.positive, help="windows to calibrate on; default: 32")
+    parser.add_argument("--effort", choices=["fast", "default", "best"], help="how long to calibrate")
+    parser.add_argument(
+        "--samples", type=arguments.positive, help="windows to calibrate on; default: 32, 128 or 512, by effort"
+    )
     parser.add_argument("--seq-len", type=arguments.positive, help="tokens in each; default: 512")
     parser.add_argument(
         "--kv-cache", choices=["fp8"], help="also calibrate the scales that vLLM reads for such a cache"
@@ -28,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    sizes = {key: value for key in ("samples", "seq_len") if (value := getattr(args, key))}
+    sizes = {key: value for key in ("effort", "samples", "seq_len") if (value := getattr(args, key))}
     if sizes and args.calibration is None:
-        raise ValueError("--samples and --seq-len need --calibration")
+        raise ValueError("--effort, --samples and --seq-len need --calibration")
     args.scheme = "w4a16" if args.scheme is None else args.scheme
     passed = ("calibration", "kv_cache", "device", "dry_run", "overwrite", "revision", "trust_remote_code")
     keywords = arguments.layer_choice(args) | sizes | {key: getattr(args, key) for key in passed}

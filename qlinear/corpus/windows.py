@@ -12,37 +12,43 @@ from torch import Tensor
 from qlinear.corpus.chats import Chat
 from qlinear.corpus.fields import joined
 from qlinear.corpus.records import UnknownShape, record_parts
-from qlinear.corpus.sources import CHUNK_CHARACTERS, Chunk, read_records
+from qlinear.corpus.sampling import spread_passages
+from qlinear.corpus.sources import Chunk, read_records
 from qlinear.corpus.templating import plain_texts, templated
 from qlinear.notices import Notices
-from qlinear.textfiles import MAX_BLANK, refuse_pointer, within_depth
+from qlinear.textfiles import refuse_pointer, within_depth
 
 Calibration = str | os.PathLike[str] | Iterable[str | dict[str, Any] | list[dict[str, Any]]]
 
 LEAST_TOKENS = 32
 MAX_SHARE = 0.9  # of the windows, for one token
-MAX_EMPTY_RECORDS = 100_000
-PIECE_CHARACTERS = 2 * CHUNK_CHARACTERS  # so that a text file's chunks stay whole
+# Enough for a window even where tokens are very long. Usually it holds several, so that few have a seam.
+PASSAGE_CHARACTERS, LEAST_PASSAGE = 16, 4096  # for each token of a window; and in all
+
+
+def window_start(tokenizer: Any) -> list[int]:
+    """The BOS token, if the model expects it."""
+    bos = tokenizer.bos_token_id
+    return [bos] if bos is not None and tokenizer("a").input_ids[:1] == [bos] else []
 
 
 def calibration_windows(source: Calibration, tokenizer: Any, count: int, length: int, notices: Notices) -> Tensor:
-    """The first `count` consecutive windows, as [count, length], or as many as there are. It reads no further."""
-    bos = tokenizer.bos_token_id
-    start = [bos] if bos is not None and tokenizer("a").input_ids[:1] == [bos] else []  # if the model expects it
-    step, tokens = length - len(start), list[int]()
+    """`count` windows from all over the text, as [count, length], or as many as there are."""
+    start, tokens = window_start(tokenizer), list[int]()
     if isinstance(source, str | os.PathLike):
         name, records = os.fspath(source), read_records(os.fspath(source), notices)
     else:
         name, records = "the given text", ((f"calibration[{index}]", one) for index, one in enumerate(source))
-    for encoded in _tokenized(_texts(records, tokenizer, name, notices), tokenizer, name):
-        tokens += encoded[1:] if not tokens and start == encoded[:1] else encoded
-        if len(tokens) >= count * step:
-            break
-    _check_variety(tokens[: max(count * step, LEAST_TOKENS)], tokenizer, name)
-    if len(tokens) < min(LEAST_TOKENS, step):
+    size = max(PASSAGE_CHARACTERS * length, LEAST_PASSAGE)
+    for passage in spread_passages(_texts(records, tokenizer, name, notices), count, size, name, notices):
+        for encoded in tokenizer(passage, add_special_tokens=False, verbose=False).input_ids:
+            tokens += encoded[1:] if not tokens and start == encoded[:1] else encoded
+    _check_variety(tokens, tokenizer, name)
+    if len(tokens) < min(LEAST_TOKENS, step := length - len(start)):
         raise ValueError(f"{name} has {len(tokens)} tokens, too few to calibrate on; {count * length} were asked for")
     step = min(step, len(tokens))
-    windows = [start + tokens[at : at + step] for at in range(0, len(tokens) - step + 1, step)[:count]]
+    taken = min(count, available := len(tokens) // step)
+    windows = [start + tokens[at : at + step] for at in (index * available // taken * step for index in range(taken))]
     if len(windows) * len(windows[0]) < count * length:
         used = f"{len(windows)} x {len(windows[0])}"
         notices.add(f"too little calibration text: {used} tokens, not {count} x {length}. Add more to", name)
@@ -58,36 +64,12 @@ def _check_variety(tokens: list[int], tokenizer: Any, name: str) -> None:
         return
     token, times = Counter(tokens).most_common(1)[0]
     if times > MAX_SHARE * len(tokens):
-        found = f"{tokenizer.decode([token])!r:.40} is {times} of its first {len(tokens)} tokens"
+        found = f"{tokenizer.decode([token])!r:.40} is {times} of the {len(tokens)} tokens sampled"
         raise ValueError(f"{name} is one repeated token: {found}. {remedy}")
     # A word or a character can take several tokens, and the last one may be cut short.
     for units in (words[:-1], "".join(words).rstrip("\ufffd")):
         if len(units) > 2 and len(set(units)) == 1:
             raise ValueError(f"{name} is one repeated token or word, {units[0]!r:.40}. {remedy}")
-
-
-def _tokenized(texts: Iterable[str], tokenizer: Any, name: str) -> Iterator[list[int]]:
-    empty_records = empty_characters = 0
-    for piece in (piece for text in texts for piece in _pieces(text)):
-        if encoded := piece and tokenizer(piece, add_special_tokens=False, verbose=False).input_ids:
-            empty_records = empty_characters = 0
-            yield encoded
-            continue
-        empty_records, empty_characters = empty_records + 1, empty_characters + len(piece)
-        if empty_records > MAX_EMPTY_RECORDS or empty_characters > MAX_BLANK:
-            limit = f"{MAX_EMPTY_RECORDS:,} records or {MAX_BLANK:,} characters"
-            raise ValueError(f"{name} is blank for more than the limit of {limit} in a row")
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """A tokenizer needs over 100 bytes for each character. A cut before a space splits no token."""
-    at = 0
-    while len(text) - at > PIECE_CHARACTERS:
-        space = text.rfind(" ", at + CHUNK_CHARACTERS, at + PIECE_CHARACTERS)
-        end = space if space > 0 else at + PIECE_CHARACTERS
-        yield text[at:end]
-        at = end
-    yield text[at:]
 
 
 def _texts(records: Iterable[tuple[str, Any]], tokenizer: Any, name: str, notices: Notices) -> Iterator[str]:

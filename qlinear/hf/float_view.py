@@ -42,8 +42,7 @@ class FloatView:
                 self._split(name, module)
 
     def makers(self) -> dict[str, Maker]:
-        rename = self._original if self._is_original else lambda stored: self._made.get(stored, stored)
-        return {rename(name): make for name, make in sorted(self._makers.items())}
+        return {self._named(name): make for name, make in sorted(self._makers.items())}
 
     def read(self, stored: str) -> Tensor:
         return self.match.read_finite(stored)
@@ -63,6 +62,9 @@ class FloatView:
         self._makers[stored] = make
         self._in_model[stored] = self._made[stored] = f"{layer}.{role}"
 
+    def _named(self, stored: str) -> str:
+        return self._original(stored) if self._is_original else self._made.get(stored, stored)
+
     def _original(self, stored: str) -> str:
         """Tools also write transformers' newer names, and either set of words for an expert's projections."""
         name = self._in_model.get(stored, "")
@@ -77,7 +79,7 @@ class FloatView:
 
     def _stack(self, name: str, module: Any) -> None:
         count, stacking = module.num_experts, module.stacking
-        in_files: dict[str, Any] = {own: stored for stored, own in self._in_model.items() if own.startswith(name)}
+        in_files = {own: stored for stored, own in self._in_model.items() if own.startswith(name)}
         prefix = in_files[f"{name}.0.down_proj.weight"].rsplit(".0.", 1)[0]
 
         def stacked(makers: Sequence[Maker]) -> Tensor:
@@ -87,7 +89,9 @@ class FloatView:
         for projections in module.sides:
             stack = projections[0] if len(projections) == 1 else "gate_up_proj"
             for role, suffix in (("weight", ""), ("bias", "_bias")):
-                parts = [in_files.get(f"{name}.{index}.{one}.{role}") for index in range(count) for one in projections]
+                parts = [
+                    in_files.get(f"{name}.{index}.{one}.{role}", "") for index in range(count) for one in projections
+                ]
                 if parts[0] in self._makers:
                     self._add(prefix, name, stack + suffix, partial(stacked, [*map(self._makers.pop, parts)]))
 

@@ -11,7 +11,7 @@ from qlinear.models.rules import Rules
 from qlinear.models.targets import select_layers
 from qlinear.notices import Notices
 from qlinear.offline.block import Target
-from qlinear.offline.calibrate import decoder_blocks
+from qlinear.offline.calibrate import calibrated_lists
 from qlinear.offline.serving import vllm_obstacles
 from qlinear.offline.source import FloatSource
 from qlinear.offline.summary import LayerSummary, Summary
@@ -21,9 +21,9 @@ from qlinear.scheme import ALL, Scheme
 
 def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: bool) -> Summary:
     _, model, match = survey
-    blocks = decoder_blocks(model)
-    if calibrated and blocks is None:
-        raise ValueError(f"calibration needs a decoder-only model, and {type(model).__name__} is not one")
+    lists = tuple(f"{name}." for name in calibrated_lists(model))
+    if calibrated and not lists:
+        raise ValueError(f"calibration needs a model whose blocks take text, and {type(model).__name__} is not one")
     selection = select_layers(model, rules, SaveNames(model, source.whole).stored)
     if not calibrated:
         selection.require_dynamic()
@@ -32,9 +32,9 @@ def make_plan(survey: Survey, source: FloatSource, rules: Rules, calibrated: boo
         if not source.can_replace(f"{name}.weight"):
             skipped[name] = "transformers assembles it from other tensors"
             continue
-        module, outside = model.get_submodule(name), not name.startswith(f"{blocks}.")
+        module, outside = model.get_submodule(name), not name.startswith(lists)
         if calibrated and outside:
-            plan.notices.add("only the decoder's blocks are calibrated; these are rounded, with no static scale", name)
+            plan.notices.add("only the blocks are calibrated; these are rounded, with no static scale", name)
         ((stored, *_), _, part), (n, k) = source.places[f"{name}.weight"], weight_shape(module)
         entry = match.files.entries[stored]
         if part is None and entry.shape != module.weight.shape:  # a single expert's is known only now

@@ -1,7 +1,8 @@
 """`qlinear.quantize_checkpoint`: from any checkpoint to a compressed-tensors one, without ever holding either."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,12 @@ from qlinear.hf.tokenizer import load_tokenizer
 from qlinear.kernels.tiling import channel_exponents
 from qlinear.models.rules import Patterns, load_rules
 from qlinear.offline.block import Result, round_layer
-from qlinear.offline.calibrate import calibrated_layers
+from qlinear.offline.calibrate import EFFORTS, Calibrator
 from qlinear.offline.dequantized import dequantized
 from qlinear.offline.kv_scales import require_watchable
+from qlinear.offline.own_text import SELF, can_write, own_windows
 from qlinear.offline.plan import make_plan
+from qlinear.offline.progress import keeping_progress
 from qlinear.offline.rewrite import rewrite
 from qlinear.offline.serving import vllm_obstacles
 from qlinear.offline.source import FloatSource, block_of
@@ -45,7 +48,8 @@ def quantize_checkpoint(
     skip: Patterns = (),
     include: Patterns = (),
     calibration: Calibration | None = None,
-    samples: int = 32,
+    effort: str = "default",
+    samples: int | None = None,
     seq_len: int = 512,
     kv_cache: str | None = None,
     device: str | torch.device | None = None,
@@ -63,25 +67,22 @@ def quantize_checkpoint(
         group_size: in place of the scheme's.
         skip: more modules to leave float, as in `quantize_model`.
         include: modules to quantize beside the blocks, such as "lm_head".
-        calibration: a file of text or records, a data set's name, or texts or chats. Without it, weights are rounded.
-        samples: how many windows of `seq_len` tokens to calibrate on.
+        calibration: a file of text or records, a data set's name, or texts or chats; or "self", for text that the model
+            writes. Without it, weights are rounded. An interrupted calibration resumes at its last finished block.
+        effort: "fast", "default" or "best": how much time to spend on calibrating.
+        samples: how many windows of `seq_len` tokens to calibrate on, in place of the effort's 32, 128 or 512.
         kv_cache: "fp8" also calibrates the scales that vLLM reads for such a cache.
         device: where to compute. Default: the GPU, if there is one.
         dry_run: only return the plan.
     """
-    if samples < 1 or seq_len < 2:
-        raise ValueError(f"samples must be at least 1 and seq_len at least 2, not {samples} and {seq_len}")
-    if kv_cache not in (None, "fp8"):
-        raise ValueError(f"kv_cache must be 'fp8' or None, not {kv_cache!r}")
-    if kv_cache and calibration is None:
-        raise ValueError("the scales of a KV cache need calibration text")
+    samples = _checked_samples(calibration is not None, effort, samples, seq_len, kv_cache)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     rules, target = load_rules(config, skip, include, group_size=group_size), Path(out).expanduser()
     check_target(target, overwrite, Path(model).expanduser())
     found = survey(os.fspath(model), revision, trust_remote_code)
     refuse_adapter(found.checkpoint)
     found.match.raise_first_problem()
-    stored_bytes = sum(entry.nbytes for entry in found.match.files.entries.values())
+    stored = found.match.files
     if earlier := found.checkpoint.reader if found.match.layers or found.match.expanded else None:
         found = dequantized(found, device, trust_remote_code)
         found.match.notices.add(
@@ -94,19 +95,61 @@ def quantize_checkpoint(
         found.match.kv_scales.clear()
     source = FloatSource(found)
     plan = make_plan(found, source, rules, calibration is not None)
-    plan.bytes_before = stored_bytes
-    windows = None if calibration is None else _windows(found, plan, calibration, samples, seq_len, trust_remote_code)
+    plan.bytes_before = sum(entry.nbytes for entry in stored.entries.values())
+    plan.could_calibrate_itself = calibration is None and can_write(found.model)
+    text = None if calibration is None else _windows(found, plan, calibration, samples, seq_len, trust_remote_code)
     if dry_run:
         return plan
 
+    with keeping_progress(target) as progress:
+        calibrator = None
+        if text is not None:
+            files = [
+                (path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in {*stored.paths.values()}
+            ]
+            progress.depend_on(sorted(files), found.checkpoint.config.values, samples, seq_len)
+            windows = text if isinstance(text, Tensor) else progress.once("text", lambda: text(device))
+            progress.depend_on(windows.tolist(), effort, {name: layer.target for name, layer in plan.layers.items()})
+            kv_scales = dict[str, Tensor]() if kv_cache else None
+            calibrator = Calibrator(source, windows, EFFORTS[effort], device, progress, plan.notices, kv_scales)
+        _write(found, source, plan, calibrator, device, target, overwrite)
+    plan.vllm = vllm_obstacles(found, plan.layers)  # a layer may have been left without its static scale
+    plan.written, plan.has_tokenizer, plan.resumed = str(target), has_tokenizer(target), progress.resumed
+    plan.notices.warn()
+    return plan
+
+
+def _checked_samples(is_calibrated: bool, effort: str, samples: int | None, seq_len: int, kv_cache: str | None) -> int:
+    if effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
+    samples = EFFORTS[effort].samples if samples is None else samples
+    if samples < 1 or seq_len < 2:
+        raise ValueError(f"samples must be at least 1 and seq_len at least 2, not {samples} and {seq_len}")
+    if kv_cache not in (None, "fp8"):
+        raise ValueError(f"kv_cache must be 'fp8' or None, not {kv_cache!r}")
+    if not is_calibrated and (kv_cache or effort != "default"):
+        raise ValueError(f"an effort, and the scales of a KV cache, need calibration text; {SELF!r} will do")
+    return samples
+
+
+def _write(
+    found: Survey,
+    source: FloatSource,
+    plan: Summary,
+    calibrator: Calibrator | None,
+    device: torch.device,
+    target: Path,
+    overwrite: bool,
+) -> None:
     kinds = {name: layer.target.scheme.weights for name, layer in plan.layers.items()}
     writer = GptOssWriter() if fits_own_format(found.model, kinds) else CompressedTensorsWriter()
     names = SaveNames(found.model, source.whole)
     replaced, float_experts = _replaced(found.model, source, plan)
-    cache, kv_scales = (KvCache({}, STATIC_FP8, {}), dict[str, Tensor]()) if kv_cache else (None, None)
+    kv_scales = calibrator.kv_scales if calibrator else None
+    cache = None if kv_scales is None else KvCache({}, STATIC_FP8, {})
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        results = _results(found, source, plan, windows, device, kv_scales)
+        results = _results(found, source, plan, calibrator, device)
         for name, result in tqdm(results, desc="Quantizing", total=len(plan.layers), unit="layer"):
             plan.layers[name].weight_error, plan.layers[name].output_error = result.weight_error, result.output_error
             if result.layer.kind.is_integer and not result.layer.is_blockwise:
@@ -122,19 +165,22 @@ def quantize_checkpoint(
     plan.bytes_after, plan.left = rewrite(
         found, target, overwrite, writer, kinds, source.whole, tensors(), replaced, plan.notices, cache
     )
-    plan.vllm = vllm_obstacles(found, plan.layers)  # a layer may have been left without its static scale
-    plan.written, plan.has_tokenizer = str(target), has_tokenizer(target)
-    plan.notices.warn()
-    return plan
 
 
-def _windows(found: Survey, plan: Summary, text: Calibration, samples: int, seq_len: int, trusted: bool) -> Tensor:
+def _windows(
+    found: Survey, plan: Summary, text: Calibration, samples: int, seq_len: int, trusted: bool
+) -> Tensor | Callable[[torch.device], Tensor]:
+    """Or, since a dry run should not wait for that, what has the model write them."""
     config = found.model.config.get_text_config()
     if seq_len > (positions := getattr(config, "max_position_embeddings", None) or seq_len):
         plan.notices.add(
             f"windows have {positions} tokens, not {seq_len}, since that is all it takes", found.checkpoint.name
         )
     tokenizer = load_tokenizer(found.checkpoint.name, found.model.config, trusted, **found.checkpoint.hub)
+    if isinstance(text, str) and text == SELF:
+        if not can_write(found.model):
+            raise ValueError(f"{type(found.model).__name__} writes no text of its own, so calibrate it on a file")
+        return partial(own_windows, found.checkpoint, trusted, tokenizer, samples, min(seq_len, positions))
     windows = calibration_windows(text, tokenizer, samples, min(seq_len, positions), plan.notices)
     if int(windows.max()) >= config.vocab_size:
         raise ValueError(f"the tokenizer gives token {int(windows.max())}, but the model has only {config.vocab_size}")
@@ -142,12 +188,7 @@ def _windows(found: Survey, plan: Summary, text: Calibration, samples: int, seq_
 
 
 def _results(
-    found: Survey,
-    source: FloatSource,
-    plan: Summary,
-    windows: Tensor | None,
-    device: torch.device,
-    kv_scales: dict[str, Tensor] | None,
+    found: Survey, source: FloatSource, plan: Summary, calibrator: Calibrator | None, device: torch.device
 ) -> Iterator[tuple[str, Result]]:
     waiting = {name: layer.target for name, layer in plan.layers.items()}
     for names in sharing_global_scales({name: target.scheme for name, target in waiting.items()}):
@@ -158,8 +199,8 @@ def _results(
         weight = source.read(f"{name}.weight").to(device)
         return weight.T if plan.layers[name].is_conv1d else weight
 
-    if windows is not None:
-        for name, result in calibrated_layers(found.model, source, dict(waiting), windows, device, kv_scales):
+    if calibrator:
+        for name, result in calibrator.layers(found.model, dict(waiting)):
             del waiting[name]
             if result.output_error is None:
                 target, activations = plan.layers[name].target, result.layer.activations

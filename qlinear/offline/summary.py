@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from qlinear.notices import Notices, left_behind, some_of, table
 from qlinear.offline.block import Target
 
+SELF_CALIBRATION = "Not calibrated. --calibration self is more accurate, above all at 4 bits, and needs no text"
+
 
 @dataclass
 class LayerSummary:
@@ -35,6 +37,8 @@ class Summary:
     written: str | None = None  # the folder; None for a dry run
     left: list[str] = field(default_factory=list)  # the source's other files, which were not copied
     has_tokenizer: bool = True
+    could_calibrate_itself: bool = False  # and has no calibration
+    resumed: list[str] = field(default_factory=list)  # the blocks that an interrupted run had finished
 
     def table(self) -> str:
         """A row for each layer."""
@@ -57,6 +61,8 @@ class Summary:
             by_name = {name: layer.output_error or layer.weight_error or 0 for name, layer in self.layers.items()}
             worst = max(by_name, key=by_name.__getitem__)
             lines.append(f"Error: {statistics.mean(by_name.values()):.2%} on average, {by_name[worst]:.2%} in {worst}")
+        lines += [f"Resumed after {len(self.resumed)} finished blocks"] * bool(self.resumed)
+        lines += [SELF_CALIBRATION] * self.could_calibrate_itself
         lines += [f"Float ({reason}){some_of(names)}" for reason, names in self.floats.items()]
         lines += [left_behind(self.left)] * bool(self.left)
         lines += [f"vLLM: {line}" for line in self.vllm.lines()] or ["vLLM: no known obstacle"]

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from qlinear.corpus.windows import PIECE_CHARACTERS, calibration_windows
+from qlinear.corpus.windows import calibration_windows
 from qlinear.notices import Notices
 from tiny_checkpoints import add_tokenizer
 
@@ -240,18 +240,29 @@ def test_endless_empty_records(tokenizer):
         calibration_windows(itertools.repeat(""), tokenizer, 2, 40, Notices())
 
 
-def test_a_long_record_is_tokenized_only_as_far_as_needed(tokenizer, monkeypatch):
+@pytest.mark.parametrize("as_records", [False, True])
+@pytest.mark.parametrize("repeats", [40, 100_000])
+def test_windows_come_from_all_over_the_text_and_little_else_is_tokenized(tokenizer, monkeypatch, repeats, as_records):
     sizes, call = [], type(tokenizer).__call__
-    spy = lambda self, text, **options: sizes.append(len(text)) or call(self, text, **options)  # noqa: E731
+    spy = lambda self, texts, **options: sizes.extend(map(len, texts)) or call(self, texts, **options)  # noqa: E731
     monkeypatch.setattr(type(tokenizer), "__call__", spy)
-    windows = calibration_windows([{"text": "t10 t11 t5 " * 1_000_000}], tokenizer, 50, 3000, Notices())
-    assert windows.flatten().tolist() == [10, 11, 5] * 50_000
-    assert max(sizes) <= PIECE_CHARACTERS and len(sizes) == 2
+    parts = [f"t{tens}0 t{tens}1 t{tens}2 t{tens}3 " * 10 for tens in range(1, 5) for _ in range(repeats // 10)]
+    windows = calibration_windows(parts if as_records else ["".join(parts)], tokenizer, 16, 8, notices := Notices())
+    assert all(3 <= count <= 5 for count in (windows[:, 0] // 10).bincount()[1:]) and windows.max() == 43
+    assert sum(sizes) < 300_000 and not notices
 
 
-def test_a_json_array_is_read_only_as_far_as_needed(tmp_path, tokenizer):
+@pytest.mark.parametrize("limit", ["READ_CHARACTERS", "READ_RECORDS"])
+def test_an_endless_source_is_read_up_to_a_limit(tokenizer, monkeypatch, limit):
+    monkeypatch.setattr(f"qlinear.corpus.sampling.{limit}", 10)
+    assert calibration_windows(itertools.cycle(LINES), tokenizer, 50, 40, notices := Notices()).shape == (50, 40)
+    assert "Shuffle it if it is sorted" in notices.lines()[0]
+
+
+def test_a_json_array_is_read_no_further(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("qlinear.corpus.sampling.READ_RECORDS", 10)
     (tmp_path / "a.json").write_bytes(json.dumps(LINES * 30_000).encode()[:-1] + b"\xff")
-    assert torch.equal(calibration_windows(tmp_path / "a.json", tokenizer, 2, 40, Notices()), EXPECTED)
+    assert calibration_windows(tmp_path / "a.json", tokenizer, 2, 40, Notices()).shape == (2, 40)
 
 
 def test_what_the_template_ignores_follows_the_chat(tmp_path):

@@ -95,7 +95,8 @@ def test_every_architecture(tmp_path, monkeypatch, name):
     loaded = qlinear.from_pretrained(tmp_path / "one", "w8a16")
     loaded.save_pretrained(tmp_path / "saved")
     assert_same_layers(reloaded := qlinear.from_pretrained(tmp_path / "saved"), loaded)
-    qlinear.quantize_checkpoint(tmp_path / "other", tmp_path / "out", "w8a16", calibration=["text"], device="cpu")
+    options = {"calibration": ["text"], "effort": "default" if CLASSES.index(name) % 3 else "best", "device": "cpu"}
+    qlinear.quantize_checkpoint(tmp_path / "other", tmp_path / "out", "w8a16", **options)
     calibrated = qlinear.from_pretrained(tmp_path / "out")
     for quantized in (reloaded, calibrated):
         assert len(blocks_of(quantized)) == len(stacks) and all(all(one.projections()) for one in blocks_of(quantized))

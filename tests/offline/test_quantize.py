@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 
 import qlinear
 from architectures import tiny_model
@@ -414,13 +413,6 @@ def test_calibration_finds_a_processors_chat_template(tmp_path, file):
     (tmp_path / file).write_text('{"chat_template": "t7 {{ messages[0].content }}"}')
     chat = [{"role": "user", "content": "t8"}]
     assert load_tokenizer(str(tmp_path)).apply_chat_template(chat, tokenize=False) == "t7 t8"
-
-
-def test_a_dry_run_refuses_to_calibrate_an_encoder_decoder(tmp_path):
-    config = transformers.T5Config(vocab_size=96, d_model=64, d_ff=64, d_kv=32, num_layers=1, num_heads=2)
-    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "in")
-    with pytest.raises(ValueError, match="needs a decoder-only model"):
-        quantize(tmp_path, dry_run=True, **CALIBRATED)
 
 
 def test_a_weight_too_large_to_load_is_not_written(tmp_path):
