@@ -32,9 +32,15 @@ def window_start(tokenizer: Any) -> list[int]:
     return [bos] if bos is not None and tokenizer("a").input_ids[:1] == [bos] else []
 
 
+def _window_end(tokenizer: Any) -> list[int]:
+    """The EOS token, if the model expects it after every text, as encoders do. Attention rests on it."""
+    eos = tokenizer.eos_token_id
+    return [eos] if eos is not None and tokenizer("a").input_ids[1:][-1:] == [eos] else []
+
+
 def calibration_windows(source: Calibration, tokenizer: Any, count: int, length: int, notices: Notices) -> Tensor:
     """`count` windows from all over the text, as [count, length], or as many as there are."""
-    start, tokens = window_start(tokenizer), list[int]()
+    start, end, tokens = window_start(tokenizer), _window_end(tokenizer), list[int]()
     if isinstance(source, str | os.PathLike):
         name, records = os.fspath(source), read_records(os.fspath(source), notices)
     else:
@@ -44,11 +50,12 @@ def calibration_windows(source: Calibration, tokenizer: Any, count: int, length:
         for encoded in tokenizer(passage, add_special_tokens=False, verbose=False).input_ids:
             tokens += encoded[1:] if not tokens and start == encoded[:1] else encoded
     _check_variety(tokens, tokenizer, name)
-    if len(tokens) < min(LEAST_TOKENS, step := length - len(start)):
+    if len(tokens) < min(LEAST_TOKENS, step := max(1, length - len(start) - len(end))):
         raise ValueError(f"{name} has {len(tokens)} tokens, too few to calibrate on; {count * length} were asked for")
     step = min(step, len(tokens))
     taken = min(count, available := len(tokens) // step)
-    windows = [start + tokens[at : at + step] for at in (index * available // taken * step for index in range(taken))]
+    places = (index * available // taken * step for index in range(taken))
+    windows = [start + tokens[at : at + step] + end for at in places]
     if len(windows) * len(windows[0]) < count * length:
         used = f"{len(windows)} x {len(windows[0])}"
         notices.add(f"too little calibration text: {used} tokens, not {count} x {length}. Add more to", name)

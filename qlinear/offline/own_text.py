@@ -1,10 +1,12 @@
 """Has a model write its own calibration text."""
 
+import gc
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig
 from transformers.utils.logging import tqdm
 
@@ -14,6 +16,8 @@ from qlinear.hf.load import from_pretrained
 
 SELF = "self"
 CACHE_BYTES, MOST_ROWS = 4 << 30, 256  # of one batch
+# Not cuDNN, which makes a new plan for every length.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def can_write(model: Any) -> bool:
@@ -23,7 +27,6 @@ def can_write(model: Any) -> bool:
 def own_windows(
     checkpoint: Checkpoint, trusted: bool, tokenizer: Any, count: int, length: int, device: torch.device
 ) -> Tensor:
-    """Each starts from a random token, for variety, and is then sampled from the model's whole distribution."""
     on_cpu = device.type == "cpu"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "qlinear")  # the plan has said what concerns the result
@@ -34,17 +37,25 @@ def own_windows(
             trust_remote_code=trusted,
             **checkpoint.hub,
         )
-    config, start = model.config.get_text_config(), torch.tensor(window_start(tokenizer), dtype=torch.long)
-    # With no end token, a window goes on into the next document.
-    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
-    with torch.random.fork_rng([] if on_cpu else range(torch.cuda.device_count())):
+    with torch.random.fork_rng([] if on_cpu else range(torch.cuda.device_count())), sdpa_kernel(ATTENTION):
         torch.manual_seed(0)
-        firsts = torch.randint(min(len(tokenizer), config.vocab_size), (count, 1))
-        prompts = torch.cat([start.expand(count, -1), firsts], 1).to(model.device)
-        if prompts.shape[1] >= length:
-            return prompts.cpu()
-        parts = tqdm(prompts.split(_rows(config, length, model.dtype)), desc="Writing calibration text", unit="batch")
-        return torch.cat([model.generate(part, attention_mask=torch.ones_like(part)).cpu() for part in parts])
+        windows = _sample(model, tokenizer, count, length)
+    del model
+    gc.collect()  # its hooks refer to it in circles, and calibration needs the room
+    return windows
+
+
+def _sample(model: Any, tokenizer: Any, count: int, length: int) -> Tensor:
+    """Each window starts from a random token, for variety, and goes on from the model's whole distribution."""
+    config, start = model.config.get_text_config(), torch.tensor(window_start(tokenizer), dtype=torch.long)
+    # With no end token, a window runs into the next document.
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
+    prompts = torch.cat([start.expand(count, -1), torch.randint(min(len(tokenizer), config.vocab_size), (count, 1))], 1)
+    if prompts.shape[1] >= length:
+        return prompts
+    parts = prompts.to(model.device).split(_rows(config, length, model.dtype))
+    written = (model.generate(part, attention_mask=torch.ones_like(part)).cpu() for part in parts)
+    return torch.cat(list(tqdm(written, desc="Writing calibration text", total=len(parts), unit="batch")))
 
 
 def _rows(config: Any, length: int, dtype: torch.dtype) -> int:

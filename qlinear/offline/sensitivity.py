@@ -63,5 +63,6 @@ def _gradients(
         return []
     norms = hidden.norm(dim=-1, keepdim=True)
     seed = torch.empty_like(hidden).normal_(generator=noise) / norms.where(norms > 0, torch.inf)
-    gradients = torch.autograd.grad(hidden, list(outputs.values()), seed, allow_unused=True)
+    with torch.autograd.set_multithreading_enabled(False):  # in a thread of its own, cuBLAS warns of a missing context
+        gradients = torch.autograd.grad(hidden, list(outputs.values()), seed, allow_unused=True)
     return list(zip(outputs, gradients, input_norms.values(), strict=True))

@@ -277,3 +277,11 @@ def test_odd_fields_beside_the_text_are_no_error(tokenizer, extra):
     assert torch.equal(
         calibration_windows([{"text": line} | extra for line in LINES], tokenizer, 2, 40, Notices()), EXPECTED
     )
+
+
+def test_windows_are_framed_as_the_tokenizer_frames_a_text(tokenizer):
+    tokenizer.bos_token, tokenizer.eos_token = "t1", "t2"
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "t1 $A t2", special_tokens=[("t1", 1), ("t2", 2)]
+    )
+    assert calibration_windows(LINES, tokenizer, 2, 5, Notices()).tolist() == [[1, 10, 11, 12, 2], [1, 49, 50, 51, 2]]

@@ -210,6 +210,7 @@ def interrupt(quantized, monkeypatch):
     [
         ("llama", "w4a16-asym", {"effort": "best", "kv_cache": "fp8"}),
         ("qwen3_moe", "fp8-tensor", {}),
+        ("llama", "mxfp4", {}),
         ("gpt2", "nvfp4", {"calibration": "self", "samples": 8}),
     ],
 )
