@@ -1,4 +1,4 @@
-"""Builds the CUDA kernels when nvcc is at hand, and the plain Python package when it is not.
+"""Builds the CUDA kernels when nvcc is at hand, and the CPU's when a C++ compiler is.
 
 docs/install.md describes the environment variables read here.
 """
@@ -16,7 +16,7 @@ from typing import Any
 from setuptools import Extension, setup
 
 ROOT = Path(__file__).parent.resolve()
-GENERATED = Path("build", "instances")
+GENERATED, CPU_SOURCES = Path("build", "instances"), Path("csrc", "cpu")
 ARCHITECTURES = {
     "80": "-gencode=arch=compute_80,code=[sm_80,compute_80]",  # with PTX, which newer GPUs compile on first use
     "90a": "-gencode=arch=compute_90a,code=sm_90a",
@@ -98,6 +98,8 @@ def build_command(targets: dict[Path, tuple[str, ...]]) -> type:
         """setuptools gives all the sources of an extension the same flags, so they are compiled in groups."""
 
         def build_extension(self, extension: Extension) -> None:
+            if extension.optional:  # the CPU's
+                return super().build_extension(extension)
             compile_together = self.compiler.compile
 
             def compile_in_groups(sources: list[str], output_dir: str, extra_postargs: Any, **rest: Any) -> list[str]:
@@ -151,7 +153,28 @@ def kernel_extension(toolkit: Path, sources: list[Path]) -> Extension:
     )
 
 
-def kernel_build() -> dict[str, Any]:
+def cpu_extension() -> Extension:
+    from torch.utils import cpp_extension
+
+    # GCC fuses no multiply-add in standard C++ unless asked, and vectorizes no comparison of floats that might trap.
+    floats = ["-ffp-contract=fast", "-fno-trapping-math"]
+    flags = ["-O3", "-g0", "-std=c++17", "-fvisibility=hidden", "-Wno-psabi", *floats]
+    return Extension(
+        "qlinear.kernels._cpu",
+        sorted(str(path) for path in CPU_SOURCES.glob("*.cpp")),
+        depends=["csrc/common/types.h", *(str(path) for path in CPU_SOURCES.glob("*.h"))],
+        language="c++",
+        include_dirs=[str(ROOT / "csrc"), *cpp_extension.include_paths()],
+        library_dirs=cpp_extension.library_paths(),
+        libraries=["torch_cpu"],
+        extra_compile_args=[*flags, f"-DTORCH_TARGET_VERSION={STABLE_ABI}"],
+        extra_link_args=["-s"],
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+def gpu_build() -> dict[str, Any]:
     architectures = os.environ.get("QLINEAR_ARCHS", ",".join(ARCHITECTURES)).split(",")
     if architectures == ["none"]:
         return {}
@@ -171,13 +194,14 @@ def kernel_build() -> dict[str, Any]:
     # Neither matters here (see kernel_extension), but cpp_extension would refuse both.
     cpp_extension.CUDA_HOME = str(toolkit)
     cpp_extension._check_cuda_version = lambda *_: None  # type: ignore[assignment]
-    common = (path for path in Path("csrc").rglob("*") if path.suffix in (".cu", ".cpp"))
+    common = (path for path in Path("csrc").rglob("*") if path.suffix in (".cu", ".cpp") and path.parent != CPU_SOURCES)
     targets = generate_instances(architectures) | dict.fromkeys(common, tuple(architectures))
     return {
         "ext_modules": [kernel_extension(toolkit, list(targets))],
         "cmdclass": {"build_ext": build_command(targets)},
-        "options": {"bdist_wheel": {"py_limited_api": "cp310"}},
     }
 
 
-setup(**kernel_build())
+build = gpu_build()
+build["ext_modules"] = [cpu_extension(), *build.get("ext_modules", ())]
+setup(**build, options={"bdist_wheel": {"py_limited_api": "cp310"}})

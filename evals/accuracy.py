@@ -56,7 +56,7 @@ def on_gpu(checkpoint: str | Path, windows: list[list[int]], original: list[Tens
 
 
 def layer_error(model: Any, window: list[int]) -> float:
-    """The largest relative L2 distance of a layer's output from the CPU reference's, given the same real input."""
+    """The largest relative L2 distance of a layer's output from the CPU's, given the same real input."""
     errors = [0.0]
 
     def compare(layer: Any, inputs: tuple[Tensor], y: Tensor) -> None:
@@ -96,7 +96,7 @@ def measure_kl(model: str, folder: Path, row: str, data_dir: Path) -> dict[str, 
 
 
 def scores(model: str, quantized: Any, data_dir: Path) -> dict[str, float]:
-    """In float32, and so on the reference."""
+    """In float32, so that only the scheme rounds."""
     usual, other = (
         divergence(float_logits(model, windows), logits_of(quantized.to(DEVICE), windows))
         for windows in (held_out_windows(model, data_dir, task) for task in ("wikitext", "lambada_openai"))

@@ -50,7 +50,7 @@ def main() -> None:
     if on_gpu:
         print(f"Running on {torch.cuda.get_device_name()}.")
     else:
-        print("No CUDA GPU: running on the PyTorch reference, which is slow. The fused kernels are not used.")
+        print("No CUDA GPU: running on the CPU's kernels.")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
     prompt = encode_prompt(tokenizer, args.prompt).to(device)

@@ -168,7 +168,7 @@ def constant_layer(n, k, code, scales, device, scheme="w4a16", **options):
 
 
 def every_kernel(layer):
-    """Forces each kernel in turn, after the heuristic's own choice (which is all there is on a CPU)."""
+    """Forces each kernel in turn, after the heuristic's own choice."""
     yield from _forcing(layer, layer.available_kernels())
 
 
@@ -177,7 +177,8 @@ def every_instance(layer):
     by_instance = {}
     for name, kernel in layer._kernels_by_name().items():
         by_instance.setdefault(kernel.instance, []).append(name)
-    yield from _forcing(layer, dict.fromkeys(name for names in by_instance.values() for name in (names[0], names[-1])))
+    ends = dict.fromkeys(name for names in by_instance.values() for name in (names[0], names[-1]))
+    yield from _forcing(layer, ends or layer.available_kernels())
 
 
 def every_family(layer):
@@ -185,7 +186,8 @@ def every_family(layer):
     by_family = {}
     for kernel in layer._kernels_by_name().values():
         by_family.setdefault(kernel.instance.family, []).append(kernel)
-    yield from _forcing(layer, [max(kernels, key=lambda kernel: kernel.splits).name for kernels in by_family.values()])
+    names = [max(kernels, key=lambda kernel: kernel.splits).name for kernels in by_family.values()]
+    yield from _forcing(layer, names or layer.available_kernels())
 
 
 def _forcing(layer, names):

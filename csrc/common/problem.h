@@ -7,22 +7,15 @@
 #include <cstdint>
 
 #include "common/device.h"
+#include "common/types.h"
 
 namespace qlinear {
 
-// Work is cut into strips of channels and steps of K. See docs/layout.md.
-constexpr int kStripChannels = 16;
-constexpr int kStepColumns = 128;
 constexpr int kMinGroupColumns = 32;
 constexpr int kMaxGroupsPerStep = kStepColumns / kMinGroupColumns;
 constexpr int kMaxTileTokens = 256;
 constexpr int kRoutedBoxTokens = 32;  // the rows of an expert's tile that an outbox writes at a time, real or not
 constexpr int kMaxGroupBytes = 2 * kStripChannels * sizeof(float);
-
-// These are mirrored in qlinear/number_types.py and qlinear/kernels/layout.py, and their numbers are stored.
-// As the type of zero points, kInt4 means int8 values within -8..8.
-enum class DType : int { kNone, kInt8, kFloat16, kBFloat16, kFloat32, kE4m3, kInt4, kE8m0, kMxfp4, kNvfp4 };
-enum class Scope : int { kToken, kGroup, kTensor, kStatic };  // what shares an activation scale
 
 __host__ __device__ constexpr bool is_float(DType type) { return type >= DType::kFloat16 && type <= DType::kFloat32; }
 __host__ __device__ constexpr bool is_fp4(DType type) { return type == DType::kMxfp4 || type == DType::kNvfp4; }

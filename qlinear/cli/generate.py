@@ -44,9 +44,7 @@ def run(args: argparse.Namespace) -> None:
     )
     if not model.can_generate():
         raise ValueError(f"{args.checkpoint} is a {type(model).__name__}, which cannot generate")
-    if device.type == "cpu":
-        print("On a CPU, quantized layers run on the slow PyTorch reference.", file=sys.stderr)
-    elif args.dtype is None and model.dtype == torch.float32:
+    if device.type != "cpu" and args.dtype is None and model.dtype == torch.float32:
         print("The kernels take 16-bit activations, so this float32 model runs in bfloat16.", file=sys.stderr)
         model.to(torch.bfloat16)
 

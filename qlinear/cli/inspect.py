@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _target(device: torch.device) -> tuple[Gpu, str]:
     if device.type != "cuda":
-        return H100, "an H100; a CPU runs the PyTorch reference"
+        return H100, "an H100; a CPU has kernels of its own"
     try:
         return ops.describe_gpu(device.index or 0), f"this {torch.cuda.get_device_name(device)}"
     except ops.KernelsUnavailableError as error:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from qlinear.kernels import reference
-from qlinear.kernels.layout import Layout, PackedWeight, unpack
+from qlinear.kernels import cpu, reference
+from qlinear.kernels.layout import Layout, PackedWeight
 
 MOST_EXPERTS = 1024
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # numbered as in csrc/experts/steps.h
@@ -78,23 +78,22 @@ def _products(rows: Tensor, experts: Tensor, count: int, *arguments: Any) -> Ten
     """Of each row with its expert's weight, or zeros. Like the kernels, it rounds to the rows' type before the bias."""
     *buffers, bias, layout, _ = arguments
     joined = PackedWeight._make([*buffers, Layout.from_text(layout)])
+    linear = cpu.linear if rows.is_cpu else reference.linear
     products = _widened(rows.new_zeros(len(rows), joined.layout.n // count))
     for expert in experts[(experts >= 0) & (experts < count)].unique().tolist():
-        packed, own = expert_weight(joined, count, expert), experts == expert
-        x = reference.quantized_input(rows[own], packed)
-        with torch.autocast(rows.device.type, enabled=False):
-            y = x.to(products.dtype) @ unpack(packed).dequantize().to(products.dtype).T
-        products[own] = _widened(y.to(rows.dtype)) + (0 if bias is None else bias.view(count, -1)[expert])
+        own = experts == expert
+        y = linear(rows[own], expert_weight(joined, count, expert), None)
+        products[own] = _widened(y) + (0 if bias is None else bias.view(count, -1)[expert])
     return products
 
 
-def routed_linear_by_reference(x: Tensor, index: Tensor, *arguments: Any) -> Tensor:
+def routed_linear_in_torch(x: Tensor, index: Tensor, *arguments: Any) -> Tensor:
     rows = x.repeat_interleave(index.shape[1], 0)
     products = _products(rows, index.flatten(), arguments[-1], *arguments[:-1])
     return torch.unflatten(products, 0, index.shape).to(x.dtype)
 
 
-def whole_block_by_reference(x: Tensor, index: Tensor, weights: Tensor, *arguments: Any) -> Tensor:
+def whole_block_in_torch(x: Tensor, index: Tensor, weights: Tensor, *arguments: Any) -> Tensor:
     up, down, (count, activation, *numbers, is_gated, weighs_inputs) = arguments[:8], arguments[8:16], arguments[16:-1]
     factors = _widened(weights.where((index >= 0) & (index < count), 0))[..., None]
     rows = (x[:, None] * factors).to(x.dtype).flatten(0, 1) if weighs_inputs else x.repeat_interleave(index.shape[1], 0)
@@ -112,8 +111,8 @@ def _fake_routed_linear(x: Tensor, index: Tensor, *arguments: Any) -> Tensor:
 
 
 for _name, _on_cpu, _fake in (
-    ("routed_linear", routed_linear_by_reference, _fake_routed_linear),
-    ("experts", whole_block_by_reference, lambda x, *_: x.new_empty(x.shape)),
+    ("routed_linear", routed_linear_in_torch, _fake_routed_linear),
+    ("experts", whole_block_in_torch, lambda x, *_: x.new_empty(x.shape)),
 ):
     _definitions.impl(_name, _on_cpu, "CPU")
     _definitions.impl(_name, torch.library.fallthrough_kernel, "Autograd")

@@ -1,5 +1,6 @@
 """The packed form that every kernel reads, and the exact way back. docs/layout.md describes it."""
 
+import functools
 from typing import NamedTuple, cast
 
 import torch
@@ -16,7 +17,7 @@ from qlinear.weight import QuantizedWeight
 VERSION = 1
 ROW_ALIGNMENT = 16  # bytes, as TMA needs
 KERNEL_DTYPES = (torch.bfloat16, torch.float16)
-SCOPES = ("token", "group", "tensor", "static")  # numbered as in csrc/common/problem.h
+SCOPES = ("token", "group", "tensor", "static")  # numbered as in csrc/common/types.h
 
 
 class Layout(NamedTuple):
@@ -38,9 +39,10 @@ class Layout(NamedTuple):
         """For the op. A string passes the dispatcher, and torch.compile's guards, faster than a list does."""
         return " ".join(f"{field:d}" for field in self)
 
-    @classmethod
-    def from_text(cls, text: str) -> "Layout":
-        return cls(*map(int, text.split()))
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def from_text(text: str) -> "Layout":
+        return Layout(*map(int, text.split()))
 
     @property
     def weights(self) -> Number:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlinear.kernels import reference
+from qlinear.kernels import cpu
 from qlinear.kernels.catalog import Gpu
 from qlinear.kernels.layout import Layout, PackedWeight
 
@@ -50,8 +50,8 @@ def await_weights(device: torch.device) -> None:
 
 
 def _linear_on_cpu(x: Tensor, *arguments: Any) -> Tensor:
-    *buffers, bias, layout, _ = arguments
-    return reference.linear(x, PackedWeight._make([*buffers, Layout.from_text(layout)]), bias)
+    *buffers, bias, layout, plan = arguments
+    return cpu.linear(x, PackedWeight._make([*buffers, Layout.from_text(layout)]), bias, plan)
 
 
 def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:

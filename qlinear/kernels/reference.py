@@ -1,4 +1,4 @@
-"""The layer in plain PyTorch: what runs on a CPU or on float32 input, and what the kernels must match."""
+"""The layer in plain PyTorch: what runs where no kernel does, and what the kernels must match."""
 
 import torch
 from torch import Tensor

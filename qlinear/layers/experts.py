@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from qlinear.kernels import expert_plans
+from qlinear.kernels import cpu, expert_plans
 from qlinear.kernels import experts as expert_ops
 from qlinear.kernels.experts import Gate
 from qlinear.layers.dispatch import is_offloaded
@@ -123,7 +123,7 @@ class QuantExperts(nn.Module):
         weights = weights.float() if is_fused(x) and weights.dtype not in FLOAT_TYPES else weights
         return first.run(
             expert_ops.whole_block,
-            expert_ops.whole_block_by_reference,
+            expert_ops.whole_block_in_torch,
             *(x.contiguous(), places.contiguous(), weights.contiguous()),
             *(*first.arguments(x), *down.arguments(x), first.count),
             *(*recipe.gate.arguments(), recipe.is_gated, recipe.weighs_inputs, direct_pairs),
@@ -134,7 +134,9 @@ class QuantExperts(nn.Module):
         grouped = [one for one in self.projections() if one and one.is_planned]
         outlines, gpu = [one.outline for one in grouped], grouped and grouped[0].target()[0]
         names = iter(expert_plans.kernel_names(gpu, outlines, self.num_experts, pairs) if gpu else ())
-        return tuple(next(names, "reference") if one else "one by one" for one in self.projections())
+        on_cpu = any(one and one.layers[0].codes.is_cpu for one in self.projections())
+        otherwise = cpu.kernel_for(-(-pairs // self.num_experts), None, "") if on_cpu else cpu.REFERENCE
+        return tuple(next(names, otherwise) if one else "one by one" for one in self.projections())
 
     def projections(self) -> list[Any]:
         """The two GroupedLinear, or None for one whose layers cannot share a weight."""

@@ -119,7 +119,7 @@ class GroupedLinear:
 
     def multiply(self, rows: Tensor, index: Tensor) -> Tensor:
         arguments = index[:, None], *self.arguments(rows), self.count
-        return self.run(experts.routed_linear, experts.routed_linear_by_reference, rows, *arguments)[:, 0]
+        return self.run(experts.routed_linear, experts.routed_linear_in_torch, rows, *arguments)[:, 0]
 
     def run(self, op: Any, reference: Any, x: Tensor, *arguments: Any) -> Tensor:
         if (x.is_cuda and x.dtype in self.kernel_dtypes) or x.is_cpu:

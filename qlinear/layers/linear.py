@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from qlinear.activations import checked_range
-from qlinear.kernels import ops, plan, reference
+from qlinear.kernels import cpu, ops, plan, reference
 from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
 from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.heuristic import Setting, choose_kernels
@@ -36,7 +36,7 @@ WIDE_SCALES = (
 class QuantLinear(nn.Module):
     """y = x W^T + bias, from [..., K] to [..., N] in x's dtype. Build one with `from_float` or `from_quantized`.
 
-    bf16 and fp16 input on a GPU runs on fused kernels. Anything else runs on a PyTorch reference.
+    It runs on fused kernels, or on a PyTorch reference for float64, and for float32 on a GPU.
     """
 
     # All integer tensors, so that casting the module cannot touch codes or scales.
@@ -160,17 +160,20 @@ class QuantLinear(nn.Module):
 
     def kernel_for(self, x: Tensor | int) -> str:
         """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""
-        if not self.codes.is_cuda or (isinstance(x, Tensor) and x.dtype not in self._kernel_dtypes):
+        tokens, dtype = (x.numel() // self.in_features, x.dtype) if isinstance(x, Tensor) else (x, None)
+        if self.codes.is_cpu:
+            return cpu.kernel_for(tokens, dtype, self._plan)
+        if not self.codes.is_cuda or dtype not in (None, *self._kernel_dtypes):
             return "reference"
-        return plan.look_up(self._ranges(), x.numel() // self.in_features if isinstance(x, Tensor) else x).name
+        return plan.look_up(self._ranges(), tokens).name
 
     def available_kernels(self) -> list[str]:
-        """The names that `force_kernel` takes on the layer's GPU. Each is right for every input."""
-        return list(self._kernels_by_name())
+        """The names that `force_kernel` takes on the layer's device. Each is right for every input."""
+        return list(cpu.KERNELS if self.codes.is_cpu and cpu.has_kernels() else self._kernels_by_name())
 
     def force_kernel(self, name: str | None) -> None:
         """Runs every call on the named kernel. None hands the choice back to the heuristic."""
-        if name is not None and name not in self._kernels_by_name():
+        if name is not None and name not in self.available_kernels():
             raise ValueError(f"no kernel {name!r} for this layer on {self.codes.device}; see available_kernels()")
         self._forced_kernel = name
         self._prepare()
@@ -247,7 +250,7 @@ class QuantLinear(nn.Module):
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
         self._layout_text = self._layout.as_text()
-        self._plan = ""
+        self._plan = self._forced_kernel if self.codes.is_cpu and self._forced_kernel in cpu.KERNELS else ""
         self._planned_gpu, self._kernel_dtypes, self._has_wide_scales = None, KERNEL_DTYPES, False
         if self.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them

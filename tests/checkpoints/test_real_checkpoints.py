@@ -31,7 +31,7 @@ def test_weights_and_logits(name, device):
     layers = quantized_layers(model)
     for key in expected.keys() - {"input_ids", "logits"}:
         assert torch.equal(layers[key.removeprefix("weight.")].dequantize().cpu(), expected[key])
-    assert all((layer.kernel_for(32) == "reference") == (device == "cpu") for layer in layers.values())
+    assert all(layer.kernel_for(32) != "reference" for layer in layers.values())
 
     bound = max(BOUNDS[layer.scheme.activations or model.dtype] for layer in layers.values())
     if ("moe" in name or "gptoss" in name) and device == "cuda":

@@ -58,9 +58,9 @@ def test_the_whole_range_of_e8m0_survives(device, dtype, exponents, fused):
         warnings.simplefilter("always")
         for _ in range(2):
             assert torch.allclose(case.layer(x).double(), case.exact(x).to(dtype).double(), rtol=0, atol=2**-100)
-    is_fused = device == "cuda" and dtype in fused
+    is_fused = device == "cpu" or dtype in fused
     assert (case.layer.kernel_for(x) != "reference") == is_fused
-    assert sum("MXFP4 scales spans" in str(one.message) for one in caught) == (device == "cuda" and not is_fused)
+    assert sum("MXFP4 scales spans" in str(one.message) for one in caught) == (not is_fused)
 
 
 @pytest.mark.parametrize(("global_scale", "x_size"), [(1.0003, 2**-4), (1e-9, 2**14), (3e3, 2**-14)])

@@ -237,13 +237,6 @@ def test_only_fp8_weights_take_other_activation_scales_than_one_per_token(name):
         dataclasses.replace(load_scheme(name), activation_scope="group")
 
 
-def test_the_cpu_names_its_reference_and_has_nothing_to_force():
-    layer = QuantLinear.from_quantized(VALUES, SCALES)
-    assert (layer.kernel_for(1), layer.available_kernels()) == ("reference", [])
-    with pytest.raises(ValueError, match="available_kernels"):
-        layer.force_kernel("stream-32x8-w8")
-
-
 def test_float32_input_is_computed_in_float32():
     case = make_case(40, 200, "cpu", bias=torch.float32)
     with torch.autocast("cpu"):

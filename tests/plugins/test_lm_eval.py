@@ -54,7 +54,7 @@ def test_the_quantized_layers_run_and_the_score_repeats(score, device):
         layer.register_forward_pre_hook(lambda layer, x, name=name: kernels.update({name: layer.kernel_for(*x)}))
     assert score(model) == score(model)
     assert kernels.keys() == quantized_layers(model).keys()
-    assert {kernel == "reference" for kernel in kernels.values()} == {device == "cpu"}
+    assert "reference" not in kernels.values()
 
 
 def test_the_batch_shrinks_when_a_kernel_runs_out_of_memory(score, device, monkeypatch):

@@ -90,13 +90,13 @@ def test_the_shards_of_two_ranks_add_up_to_it(on_two_ranks, folders, device, nam
     bound = rounding_bound(quantizes_inputs) if quantizes_inputs or device == "cuda" else 1e-5
     assert usual_error(logits_of(on_two_ranks[name]), wanted) < bound
     assert "expanded" not in on_two_ranks[name]["log"]
-    assert ("reference" in on_two_ranks[name]["log"]) == (device == "cpu")
+    assert "reference" not in on_two_ranks[name]["log"]
 
 
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("llama-w4a16", "model.layers.*.self_attn.qkv_proj (512 x 256, w4a16, groups of 128) runs on reference"),
+        ("llama-w4a16", "model.layers.*.self_attn.qkv_proj (512 x 256, w4a16, groups of 128) runs on cpu-direct"),
         ("act-order", "gate_up_proj (1024 x 256,"),
         ("act-order-apart", "gate_up_proj (part 2 of 2, 512 x 256,"),
         ("parts-differ", "qkv_proj (part 2 of 3, 128 x 256, w8a16"),

@@ -1,0 +1,184 @@
+// Decodes one strip and step of a packed weight, exactly as qlinear/weight.py does. docs/layout.md has the layouts.
+//
+// In each of them, a channel's run of 64 columns lies in 64 adjacent bytes. Those are read as two vectors of words,
+// and each of a word's four bytes gives a vector of weights. x is put in that order, so no weight is ever shuffled.
+#pragma once
+
+#include "cpu/vectors.h"
+
+namespace qlinear::cpu {
+namespace {
+
+constexpr int kRunVectors = kRunColumns / kLanes;
+using Run = Floats[kRunVectors];
+using PerChannel = float[kStripChannels];
+
+// The column at a place of a decoded run.
+inline int column_at(const Weight& weight, int place) {
+  const int lane = place % kLanes, byte = place / kLanes % 4, part = place / (4 * kLanes);
+  if (!weight.tiled) return 32 * part + 4 * lane + byte;
+  const int within_slice = weight.type == DType::kInt8 ? byte / 2 * 8 + byte % 2 : byte % 2 * 8 + byte / 2;
+  return 16 * (lane % 4) + 2 * (2 * part + lane / 4) + within_slice;
+}
+
+template <typename Decode>
+QLINEAR_INLINE void decode_run(const uint8_t* bytes, Run& run, Decode decode) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kRunVectors; ++i) run[i] = decode(load<Words>(bytes + i / 4 * sizeof(Words)), i % 4);
+}
+
+// Returns the end of what it has read.
+QLINEAR_INLINE const uint8_t* read_channels(const uint8_t* data, DType type, PerChannel& values) {
+  const auto read = [&](auto stored, auto widen) {
+    for (int i = 0; i < kStripChannels; ++i) values[i] = widen(load<decltype(stored)>(data + i * sizeof stored));
+    return data + kStripChannels * sizeof stored;
+  };
+  switch (type) {
+    case DType::kNone: std::memset(values, 0, sizeof values); return data;
+    case DType::kFloat32: return read(float(), [](float value) { return value; });
+    case DType::kBFloat16: return read(uint16_t(), [](uint32_t bits) { return bits_as<float>(bits << 16); });
+    case DType::kFloat16:
+      return read(uint16_t(), [](uint32_t bits) { return widened<10, 15, float>(bits << 16, bits & 0x7fffu); });
+    default: return read(int8_t(), [](int8_t value) { return float(value); });
+  }
+}
+
+// In a tiled run, a lane's slice of 16 columns is its number modulo 4.
+QLINEAR_INLINE Floats by_slice(float first, float second, float third, float fourth) {
+  constexpr Ints kSlices = {0, 1, 2, 3, 0, 1, 2, 3};
+  const Floats zero = {};
+  return kSlices < 2 ? (kSlices == 0 ? first - zero : second - zero) : (kSlices == 2 ? third - zero : fourth - zero);
+}
+
+template <int kBits>
+class Tiled {
+ protected:
+  static constexpr int kBlockBytes = kStripChannels * kStepColumns * kBits / 8;
+
+  Tiled(const Weight& weight, int64_t strip, int64_t step)
+      : codes_(weight.codes + step * weight.code_stride + strip * kBlockBytes),
+        next_step_(weight.code_stride),
+        records_(weight.groups + (step >> weight.span_shift) * weight.group_stride +
+                 strip * weight.records * weight.record_bytes) {}
+
+  QLINEAR_INLINE const uint8_t* run_of(int half, int channel) const {
+    const uint8_t* run = codes_ + half * (kBlockBytes / 2) + (kBits == 8) * (channel % 2) * 512 + channel / 2 * 64;
+    __builtin_prefetch(run + next_step_);
+    return run;
+  }
+
+  const uint8_t* codes_;
+  int64_t next_step_;
+  const uint8_t* records_;
+};
+
+template <int kBits>
+class IntegerBlock : Tiled<kBits> {
+ public:
+  QLINEAR_INLINE IntegerBlock(const Weight& weight, int64_t strip, int64_t step)
+      : Tiled<kBits>(weight, strip, step), groups_(weight.records) {
+    for (int group = 0; group < groups_; ++group) {
+      const uint8_t* record = this->records_ + group * weight.record_bytes;
+      read_channels(read_channels(record, weight.scale_type, scales_[group]), weight.zero_type, zeros_[group]);
+    }
+  }
+
+  template <int kOdd>
+  QLINEAR_INLINE void decode(int half, int channel, Run& run) const {
+    const int first = half * groups_ / 2, second = (2 * half + 1) * groups_ / 4;
+    const auto spread = [&](const PerChannel* values) {
+      return by_slice(values[first][channel], values[first][channel], values[second][channel], values[second][channel]);
+    };
+    const Floats scales = spread(scales_), zeros = spread(zeros_);
+    decode_run(this->run_of(half, channel), run, [&](Words words, int byte) {
+      // Flipping its top bit makes a stored code a signed one, which the second shift extends.
+      const Words flipped = words ^ (kBits == 4 ? 0x88888888u : 0x80808080u);
+      const Ints codes = Ints(flipped << (32 - kBits - 8 * byte - (kBits == 4) * 4 * kOdd)) >> (32 - kBits);
+      return (__builtin_convertvector(codes, Floats) - zeros) * scales;
+    });
+  }
+
+ private:
+  int groups_;
+  PerChannel scales_[4], zeros_[4];
+};
+
+class Fp4Block : Tiled<4> {
+ public:
+  QLINEAR_INLINE Fp4Block(const Weight& weight, int64_t strip, int64_t step)
+      : Tiled(weight, strip, step), groups_(2 * weight.records) {
+    const auto factors = load<Factors>(weight.factors + strip * sizeof(Factors));
+    for (int group = 0; group < groups_; ++group) {
+      const uint8_t* record = records_ + group / 2 * weight.record_bytes;
+      const auto read = [&](auto scale_of) {
+        for (int i = 0; i < kStripChannels; ++i)
+          scales_[group][i] = scale_of(uint32_t(load<uint16_t>(record + 2 * i) >> group % 2 * 8 & 255), factors.of[i]);
+      };
+      if (weight.type == DType::kNvfp4) {
+        read([](uint32_t stored, float factor) {
+          return from_e4m3<float>(stored) * (factor < 0 ? 1.f : factor) / (factor < 0 ? -factor : 1.f);
+        });
+      } else {
+        read([](uint32_t stored, float largest) {
+          const int exponent = int(stored + (bits_as<uint32_t>(largest) >> 23)) - 254;
+          return bits_as<float>(exponent > 0 ? exponent << 23 : 1 << 22);
+        });
+      }
+    }
+  }
+
+  template <int kOdd>
+  QLINEAR_INLINE void decode(int half, int channel, Run& run) const {
+    const auto of = [&](int slice) { return scales_[(4 * half + slice) * groups_ / 8][channel]; };
+    const Floats scales = by_slice(of(0), of(1), of(2), of(3));
+    decode_run(run_of(half, channel), run, [&](Words words, int byte) {
+      constexpr int kSigns[] = {15, 12, 14, 13}, kMagnitudes[] = {6, 3, 0, 9};
+      const int code = 2 * (byte % 2) + kOdd, start = 16 * (byte / 2);
+      const Words sign = words << (31 - start - kSigns[code]), magnitude = words >> (start + kMagnitudes[code]) & 7u;
+      return widened<1, 1, Floats>(sign, magnitude) * scales;
+    });
+  }
+
+ private:
+  struct Factors {
+    PerChannel of;
+  };
+
+  int groups_;
+  PerChannel scales_[8];
+};
+
+template <DType kType>
+class PlainBlock {
+ public:
+  QLINEAR_INLINE PlainBlock(const Weight& weight, int64_t strip, int64_t step)
+      : bytes_left_(weight.code_stride - step * kStepColumns) {
+    const int64_t group = step >> weight.span_shift;
+    for (int i = 0; i < kStripChannels; ++i) {
+      const uint32_t row = std::min(strip * kStripChannels + i, weight.n - 1);
+      rows_[i] = weight.codes + row * weight.code_stride + step * kStepColumns;
+      scales_[i] = load<float>(weight.groups + row / uint32_t(weight.block_rows) * weight.group_stride + 4 * group);
+    }
+  }
+
+  template <int>
+  QLINEAR_INLINE void decode(int half, int channel, Run& run) const {
+    const uint8_t* bytes = rows_[channel] + half * kRunColumns;
+    __builtin_prefetch(bytes + 2 * kStepColumns);
+    uint8_t padded[kRunColumns];
+    if (const int64_t left = bytes_left_ - half * kRunColumns; left < kRunColumns)
+      bytes = static_cast<const uint8_t*>(std::memcpy(std::memset(padded, 0, kRunColumns), bytes, left));
+    decode_run(bytes, run, [&](Words words, int byte) {
+      if constexpr (kType == DType::kE4m3) return from_e4m3<Floats>(words >> 8 * byte) * scales_[channel];
+      else return __builtin_convertvector(Ints(words << (24 - 8 * byte)) >> 24, Floats) * scales_[channel];
+    });
+  }
+
+ private:
+  int64_t bytes_left_;  // of each row
+  const uint8_t* rows_[kStripChannels];
+  PerChannel scales_;
+};
+
+}  // namespace
+}  // namespace qlinear::cpu

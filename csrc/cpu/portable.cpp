@@ -1,0 +1,4 @@
+// For any CPU.
+#include "cpu/kernels.h"
+
+const qlinear::cpu::Kernels qlinear::cpu::kPortable = {arrange, multiply, expand};
