@@ -1,7 +1,7 @@
 // Decodes one strip and step of a packed weight, exactly as qlinear/weight.py does. docs/layout.md has the layouts.
 //
 // In each of them, a channel's run of 64 columns lies in 64 adjacent bytes. Those are read as two vectors of words,
-// and each of a word's four bytes gives a vector of weights. x is put in that order, so no weight is ever shuffled.
+// and each gives four vectors of weights. x is put in that order, so no weight is ever shuffled.
 #pragma once
 
 #include "cpu/vectors.h"
@@ -10,13 +10,20 @@ namespace qlinear::cpu {
 namespace {
 
 constexpr int kRunVectors = kRunColumns / kLanes;
-using Run = Floats[kRunVectors];
 using PerChannel = float[kStripChannels];
+
+struct Run {
+  Floats steps[kRunVectors];  // code minus zero point
+  Floats scales;
+};
+
+// For the same place in the next tile. A tile jumps about too much for the CPU to foresee it.
+QLINEAR_INLINE void prefetch(const uint8_t* data) { __builtin_prefetch(data, 0, /*into L2*/ 2); }
 
 // The column at a place of a decoded run.
 inline int column_at(const Weight& weight, int place) {
   const int lane = place % kLanes, byte = place / kLanes % 4, part = place / (4 * kLanes);
-  if (!weight.tiled) return 32 * part + 4 * lane + byte;
+  if (!weight.tiled) return 32 * part + 16 * (byte % 2) + 2 * lane + byte / 2;
   const int within_slice = weight.type == DType::kInt8 ? byte / 2 * 8 + byte % 2 : byte % 2 * 8 + byte / 2;
   return 16 * (lane % 4) + 2 * (2 * part + lane / 4) + within_slice;
 }
@@ -24,7 +31,7 @@ inline int column_at(const Weight& weight, int place) {
 template <typename Decode>
 QLINEAR_INLINE void decode_run(const uint8_t* bytes, Run& run, Decode decode) {
 #pragma GCC unroll 8
-  for (int i = 0; i < kRunVectors; ++i) run[i] = decode(load<Words>(bytes + i / 4 * sizeof(Words)), i % 4);
+  for (int i = 0; i < kRunVectors; ++i) run.steps[i] = decode(load<Words>(bytes + i / 4 * sizeof(Words)), i % 4);
 }
 
 // Returns the end of what it has read.
@@ -34,7 +41,6 @@ QLINEAR_INLINE const uint8_t* read_channels(const uint8_t* data, DType type, Per
     return data + kStripChannels * sizeof stored;
   };
   switch (type) {
-    case DType::kNone: std::memset(values, 0, sizeof values); return data;
     case DType::kFloat32: return read(float(), [](float value) { return value; });
     case DType::kBFloat16: return read(uint16_t(), [](uint32_t bits) { return bits_as<float>(bits << 16); });
     case DType::kFloat16:
@@ -57,29 +63,31 @@ class Tiled {
 
   Tiled(const Weight& weight, int64_t strip, int64_t step)
       : codes_(weight.codes + step * weight.code_stride + strip * kBlockBytes),
-        next_step_(weight.code_stride),
         records_(weight.groups + (step >> weight.span_shift) * weight.group_stride +
-                 strip * weight.records * weight.record_bytes) {}
+                 strip * weight.records * weight.record_bytes) {
+    const int bytes = weight.records * weight.record_bytes;
+    for (int at = 0; at < bytes; at += 64) prefetch(records_ + kTileChannels / kStripChannels * bytes + at);
+  }
 
   QLINEAR_INLINE const uint8_t* run_of(int half, int channel) const {
     const uint8_t* run = codes_ + half * (kBlockBytes / 2) + (kBits == 8) * (channel % 2) * 512 + channel / 2 * 64;
-    __builtin_prefetch(run + next_step_);
+    prefetch(run + kTileChannels / kStripChannels * kBlockBytes);
     return run;
   }
 
   const uint8_t* codes_;
-  int64_t next_step_;
   const uint8_t* records_;
 };
 
-template <int kBits>
+template <int kBits, bool kHasZeros>
 class IntegerBlock : Tiled<kBits> {
  public:
   QLINEAR_INLINE IntegerBlock(const Weight& weight, int64_t strip, int64_t step)
       : Tiled<kBits>(weight, strip, step), groups_(weight.records) {
     for (int group = 0; group < groups_; ++group) {
       const uint8_t* record = this->records_ + group * weight.record_bytes;
-      read_channels(read_channels(record, weight.scale_type, scales_[group]), weight.zero_type, zeros_[group]);
+      record = read_channels(record, weight.scale_type, scales_[group]);
+      if (kHasZeros) read_channels(record, weight.zero_type, zeros_[group]);
     }
   }
 
@@ -89,12 +97,13 @@ class IntegerBlock : Tiled<kBits> {
     const auto spread = [&](const PerChannel* values) {
       return by_slice(values[first][channel], values[first][channel], values[second][channel], values[second][channel]);
     };
-    const Floats scales = spread(scales_), zeros = spread(zeros_);
+    run.scales = spread(scales_);
+    const Floats zeros = kHasZeros ? spread(zeros_) : Floats{};
     decode_run(this->run_of(half, channel), run, [&](Words words, int byte) {
       // Flipping its top bit makes a stored code a signed one, which the second shift extends.
       const Words flipped = words ^ (kBits == 4 ? 0x88888888u : 0x80808080u);
       const Ints codes = Ints(flipped << (32 - kBits - 8 * byte - (kBits == 4) * 4 * kOdd)) >> (32 - kBits);
-      return (__builtin_convertvector(codes, Floats) - zeros) * scales;
+      return __builtin_convertvector(codes, Floats) - zeros;
     });
   }
 
@@ -116,7 +125,8 @@ class Fp4Block : Tiled<4> {
       };
       if (weight.type == DType::kNvfp4) {
         read([](uint32_t stored, float factor) {
-          return from_e4m3<float>(stored) * (factor < 0 ? 1.f : factor) / (factor < 0 ? -factor : 1.f);
+          return widened<3, 7, float>(stored << 24, stored & 0x7fu) * (factor < 0 ? 1.f : factor) /
+                 (factor < 0 ? -factor : 1.f);
         });
       } else {
         read([](uint32_t stored, float largest) {
@@ -130,12 +140,12 @@ class Fp4Block : Tiled<4> {
   template <int kOdd>
   QLINEAR_INLINE void decode(int half, int channel, Run& run) const {
     const auto of = [&](int slice) { return scales_[(4 * half + slice) * groups_ / 8][channel]; };
-    const Floats scales = by_slice(of(0), of(1), of(2), of(3));
+    run.scales = by_slice(of(0), of(1), of(2), of(3));
     decode_run(run_of(half, channel), run, [&](Words words, int byte) {
       constexpr int kSigns[] = {15, 12, 14, 13}, kMagnitudes[] = {6, 3, 0, 9};
       const int code = 2 * (byte % 2) + kOdd, start = 16 * (byte / 2);
       const Words sign = words << (31 - start - kSigns[code]), magnitude = words >> (start + kMagnitudes[code]) & 7u;
-      return widened<1, 1, Floats>(sign, magnitude) * scales;
+      return widened<1, 1, Floats>(sign, magnitude);
     });
   }
 
@@ -152,31 +162,46 @@ template <DType kType>
 class PlainBlock {
  public:
   QLINEAR_INLINE PlainBlock(const Weight& weight, int64_t strip, int64_t step)
-      : bytes_left_(weight.code_stride - step * kStepColumns) {
-    const int64_t group = step >> weight.span_shift;
-    for (int i = 0; i < kStripChannels; ++i) {
-      const uint32_t row = std::min(strip * kStripChannels + i, weight.n - 1);
-      rows_[i] = weight.codes + row * weight.code_stride + step * kStepColumns;
-      scales_[i] = load<float>(weight.groups + row / uint32_t(weight.block_rows) * weight.group_stride + 4 * group);
-    }
+      : codes_(weight.codes + strip * kStripChannels * weight.code_stride + step * kStepColumns),
+        stride_(weight.code_stride),
+        bytes_left_(stride_ - step * kStepColumns),
+        last_(std::min<int64_t>(kStripChannels, weight.n - strip * kStripChannels) - 1) {
+    const auto scale_of = [&](int channel) {
+      const uint32_t block = uint32_t(strip * kStripChannels + std::min(channel, last_)) / uint32_t(weight.block_rows);
+      const float scale = load<float>(weight.groups + block * weight.group_stride + 4 * (step >> weight.span_shift));
+      return kType == DType::kE4m3 ? 256 * scale : scale;
+    };
+    const float first = scale_of(0);
+    const bool is_shared = weight.block_rows % kStripChannels == 0;
+    for (int i = 0; i < kStripChannels; ++i) scales_[i] = is_shared ? first : scale_of(i);
   }
 
   template <int>
   QLINEAR_INLINE void decode(int half, int channel, Run& run) const {
-    const uint8_t* bytes = rows_[channel] + half * kRunColumns;
-    __builtin_prefetch(bytes + 2 * kStepColumns);
+    const uint8_t* bytes = codes_ + std::min(channel, last_) * stride_ + half * kRunColumns;
+    prefetch(bytes + kTileChannels * stride_);
     uint8_t padded[kRunColumns];
-    if (const int64_t left = bytes_left_ - half * kRunColumns; left < kRunColumns)
-      bytes = static_cast<const uint8_t*>(std::memcpy(std::memset(padded, 0, kRunColumns), bytes, left));
-    decode_run(bytes, run, [&](Words words, int byte) {
-      if constexpr (kType == DType::kE4m3) return from_e4m3<Floats>(words >> 8 * byte) * scales_[channel];
-      else return __builtin_convertvector(Ints(words << (24 - 8 * byte)) >> 24, Floats) * scales_[channel];
+    if (const int64_t left = bytes_left_ - half * kRunColumns; __builtin_expect(left < kRunColumns, false)) {
+      for (int at = 0; at < kRunColumns; at += 16) std::memcpy(padded + at, at < left ? bytes + at : kZeros, 16);
+      bytes = padded;
+    }
+    // One place lower, an e4m3 code's bits are those of a float16 that is 256 times smaller.
+    run.scales = scales_[channel] - Floats{};
+    decode_run(bytes, run, [](Words words, int byte) {
+      const DoubleShorts on_top = DoubleShorts(byte < 2 ? words << 8 & 0xff00ff00u : words);
+      const DoubleShorts both = kType == DType::kE4m3 ? on_top >> 1 & int16_t(0xbf80) : on_top >> 8;
+      const Shorts codes = load<Shorts>(reinterpret_cast<const char*>(&both) + byte % 2 * sizeof(Shorts));
+      return kType == DType::kE4m3 ? from_halves(codes)
+                                   : __builtin_convertvector(__builtin_convertvector(codes, Ints), Floats);
     });
   }
 
  private:
-  int64_t bytes_left_;  // of each row
-  const uint8_t* rows_[kStripChannels];
+  static constexpr uint8_t kZeros[16] = {};
+
+  const uint8_t* codes_;
+  int64_t stride_, bytes_left_;  // of each row, which is padded to 16
+  int last_;                     // channel
   PerChannel scales_;
 };
 

@@ -18,7 +18,7 @@ QLINEAR_INLINE float nearest(float steps) {
 }
 
 template <DType kType>
-void quantize(const Inputs& inputs, const float* x, int64_t count, float* quantized) {
+void quantize(const Inputs& inputs, float* x, int64_t count) {
   // As integers, magnitudes keep their order, and a NaN is above infinity.
   int32_t most_above = 0, most_below = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -35,24 +35,22 @@ void quantize(const Inputs& inputs, const float* x, int64_t count, float* quanti
     if (std::isinf(above) || std::isinf(below)) scale = NAN;
   }
   if (std::isnan(above) || std::isnan(below)) scale = NAN;
-  for (int64_t i = 0; i < count; ++i) quantized[i] = (nearest<kType>(x[i] / scale + zero) - zero) * scale;
+  for (int64_t i = 0; i < count; ++i) x[i] = (nearest<kType>(x[i] / scale + zero) - zero) * scale;
 }
 
-void arrange(const Weight& weight, const Inputs& inputs, const float* x, float* scratch, float* arranged) {
+void arrange(const Weight& weight, const Inputs& inputs, float* x, float* arranged, int64_t stride) {
   if (inputs.type != DType::kNone) {
     const auto quantize_run = inputs.type == DType::kInt8 ? quantize<DType::kInt8> : quantize<DType::kE4m3>;
     const int64_t width = inputs.scope == Scope::kGroup ? kStepColumns : inputs.k;
-    for (int64_t at = 0; at < inputs.k; at += width)
-      quantize_run(inputs, x + at, std::min(width, inputs.k - at), scratch + at);
-    x = scratch;
+    for (int64_t at = 0; at < inputs.k; at += width) quantize_run(inputs, x + at, std::min(width, inputs.k - at));
   }
   int order[kRunColumns];
   for (int place = 0; place < kRunColumns; ++place) order[place] = column_at(weight, place);
-  for (int64_t run = 0; run < weight.width; run += kRunColumns) {
+  for (int64_t run = 0; run < weight.width; run += kRunColumns, arranged += stride) {
     for (int place = 0; place < kRunColumns; ++place) {
       int64_t column = run + order[place];
       if (inputs.columns) column = column < inputs.sorted_columns ? inputs.columns[column] : -1;
-      arranged[run + place] = uint64_t(column) < uint64_t(inputs.k) ? x[column] : 0;
+      arranged[place] = uint64_t(column) < uint64_t(inputs.k) ? x[column] : 0;
     }
   }
 }

@@ -1,4 +1,4 @@
-// What the ops hand to the CPU's kernels. Plain data: no torch.
+// What the op hands to the CPU's kernels. Plain data: no torch.
 #pragma once
 
 // All that the kernels use of the standard library, so that none of it is compiled for their instruction set.
@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "common/types.h"
 
@@ -34,18 +35,19 @@ struct Inputs {
   DType type;  // that they are quantized to, or kNone
   Scope scope;
   bool asymmetric;
-  float scale, zero;  // of Scope::kStatic
-  float peak;         // of Scope::kTensor
   int64_t k;
+  float scale, zero;       // of Scope::kStatic
+  float peak;              // of Scope::kTensor
   const int32_t* columns;  // act-order, or null
   int64_t sorted_columns;
 };
 
 // For one instruction set. Both x and expanded weights have each run's columns in the order in which it decodes.
 struct Kernels {
-  // One row of x: quantized in `scratch`, which has k floats, and rearranged.
-  void (*arrange)(const Weight&, const Inputs&, const float* x, float* scratch, float* arranged);
-  void (*multiply)(const Weight&, int64_t tile, const float* arranged, int64_t m, const float* bias, float* y);
+  // One row of x: quantized in place, and rearranged into runs that lie `stride` apart.
+  void (*arrange)(const Weight&, const Inputs&, float* x, float* arranged, int64_t stride);
+  // Each tile of tokens is [runs][tokens][columns], since rows that lie a power of two apart would evict each other.
+  void (*multiply)(const Weight&, int64_t tile, const float* arranged, int64_t m, float* y);
   void (*expand)(const Weight&, int64_t tile, float* rows);
 };
 

@@ -12,6 +12,8 @@ constexpr int kLanes = 8;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+using DoubleShorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 template <typename T>
 QLINEAR_INLINE T load(const void* data) {
@@ -35,9 +37,13 @@ QLINEAR_INLINE Float widened(Word sign, Word magnitude) {
   return bits_as<Float>(bits_as<Word>(if_subnormal < if_normal ? if_subnormal : if_normal) | (sign & 0x80000000u));
 }
 
-template <typename Float, typename Word>
-QLINEAR_INLINE Float from_e4m3(Word low_byte) {
-  return widened<3, 7, Float>(low_byte << 24, low_byte & 0x7fu);
+QLINEAR_INLINE Floats from_halves(Shorts halves) {
+#ifdef QLINEAR_HAS_F16C
+  return __builtin_ia32_vcvtph2ps256(halves);
+#else
+  const Words words = Words(__builtin_convertvector(halves, Ints));
+  return widened<10, 15, Floats>(words, words & 0x7fffu);
+#endif
 }
 
 }  // namespace

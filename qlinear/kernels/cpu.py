@@ -1,66 +1,61 @@
-"""The layer on a CPU: the kernels of csrc/cpu, and the choice between them. They compute in float32."""
+"""Loads the kernels of csrc/cpu, and chooses between them. They compute in float32."""
 
 import functools
+import sys
 import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qlinear.kernels import reference
+from qlinear.kernels import ops, reference
 from qlinear.kernels.layout import PackedWeight
 
 LIBRARY = Path(__file__).with_name("_cpu.abi3.so")
 DIRECT, GEMM, REFERENCE = KERNELS = "cpu-direct", "cpu-gemm", "reference"
-MOST_DIRECT_TOKENS = 16
-SCRATCH_ELEMENTS, SCRATCH_ROWS = 1 << 20, 256  # of weights that are expanded at a time; and the unit of their rows
-HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-
-_WEIGHT = "Tensor codes, Tensor groups, Tensor? channels, Tensor? columns"
-_definitions = torch.library.Library("qlinear", "FRAGMENT")
-for _schema in (
-    f"cpu_direct(Tensor x, {_WEIGHT}, Tensor? input_range, Tensor? bias, int[] layout, bool has_avx2) -> Tensor",
-    f"cpu_arrange(Tensor x, {_WEIGHT}, Tensor? input_range, int[] layout, bool has_avx2) -> Tensor",
-    f"cpu_expand({_WEIGHT}, int[] layout, int start, int count, bool has_avx2) -> Tensor",
-):
-    _definitions.define(_schema)
-_direct = torch.ops.qlinear.cpu_direct.default
+MOST_DIRECT_TOKENS = {None: 64, DIRECT: sys.maxsize, GEMM: 0}  # by the kernel that is forced
+ALLOWS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 @functools.cache
 def has_kernels() -> bool:
     try:
         torch.ops.load_library(str(LIBRARY))
-    except OSError as error:
-        warnings.warn(
-            "qlinear: the CPU kernels are missing or do not load, so layers run on the slow PyTorch reference. Install "
-            f"g++, and then qlinear again with `pip install --force-reinstall --no-deps --no-cache-dir`. {error}",
-            stacklevel=1,
-        )
+    except OSError:
         return False
     return True
 
 
-def kernel_for(tokens: int, dtype: torch.dtype | None, forced: str) -> str:
-    if dtype is torch.float64 or not has_kernels():
+def plan_for(forced: str | None = None) -> str:
+    """What csrc/cpu/linear.cpp reads. Empty for the reference."""
+    if forced == REFERENCE or not has_kernels():
+        return ""
+    return f"{MOST_DIRECT_TOKENS.get(forced, MOST_DIRECT_TOKENS[None])} {ALLOWS_AVX2:d}"
+
+
+def kernel_for(tokens: int, dtype: torch.dtype | None, plan: str) -> str:
+    if dtype is torch.float64 or not plan:
         return REFERENCE
-    return forced if forced in KERNELS else (DIRECT if tokens <= MOST_DIRECT_TOKENS else GEMM)
+    return DIRECT if tokens <= int(plan.split()[0]) else GEMM
 
 
-def linear(x: Tensor, packed: PackedWeight, bias: Tensor | None, forced: str = "") -> Tensor:
-    if (kernel := kernel_for(x.numel() // packed.layout.k, x.dtype, forced)) == REFERENCE:
-        return reference.linear(x, packed, bias)
-    floats, bias = x.float().contiguous(), None if bias is None else bias.float().contiguous()
-    if kernel == DIRECT:
-        return _direct(floats, *packed[:-1], bias, packed.layout, HAS_AVX2).to(x.dtype)  # type: ignore[no-any-return]
-    return _gemm(floats, packed, bias).to(x.dtype)
+def linear(x: Tensor, packed: PackedWeight, bias: None) -> Tensor:
+    """For a weight that is no layer's own."""
+    if x.dtype is torch.float64 or not (plan := plan_for()):
+        return by_reference(x, packed, bias)
+    return ops.linear(x, *packed[:-1], bias, packed.layout.as_text(), plan)  # type: ignore[no-any-return]
 
 
-def _gemm(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
-    """Expands some rows at a time, for torch's own product."""
-    rows, n = torch.ops.qlinear.cpu_arrange(x, *packed, HAS_AVX2), packed.layout.n
-    y, count = x.new_empty(*x.shape[:-1], n), SCRATCH_ROWS * -(-SCRATCH_ELEMENTS // (SCRATCH_ROWS * rows.shape[1]))
-    for index, part in enumerate(y.view(-1, n).split(count, dim=1)):
-        weight = torch.ops.qlinear.cpu_expand(*packed[:4], packed.layout, index * count, count, HAS_AVX2)
-        torch.mm(rows, weight[: part.shape[1]].T, out=part)
-    return y if bias is None else y.add_(bias)
+def by_reference(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
+    _report_if_missing()
+    return reference.linear(x, packed, bias)
+
+
+@torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
+def _report_if_missing() -> None:
+    if not has_kernels():
+        warnings.warn(
+            "qlinear: the CPU kernels are missing or do not load, so layers run on the slow PyTorch reference. Install "
+            "g++, and then qlinear again with `pip install --force-reinstall --no-deps --no-cache-dir`",
+            stacklevel=1,
+        )

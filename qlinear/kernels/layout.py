@@ -1,6 +1,5 @@
 """The packed form that every kernel reads, and the exact way back. docs/layout.md describes it."""
 
-import functools
 from typing import NamedTuple, cast
 
 import torch
@@ -39,10 +38,9 @@ class Layout(NamedTuple):
         """For the op. A string passes the dispatcher, and torch.compile's guards, faster than a list does."""
         return " ".join(f"{field:d}" for field in self)
 
-    @staticmethod
-    @functools.lru_cache(maxsize=1024)
-    def from_text(text: str) -> "Layout":
-        return Layout(*map(int, text.split()))
+    @classmethod
+    def from_text(cls, text: str) -> "Layout":
+        return cls(*map(int, text.split()))
 
     @property
     def weights(self) -> Number:

@@ -1,4 +1,4 @@
-"""The torch ops: their schemas, their CPU and fake versions, and the compiled library behind them on a GPU."""
+"""The torch ops: their schemas, their fake versions, and the compiled library behind them on a GPU."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlinear.kernels import cpu
 from qlinear.kernels.catalog import Gpu
-from qlinear.kernels.layout import Layout, PackedWeight
+from qlinear.kernels.layout import Layout
 
 LIBRARY = Path(__file__).with_name("_library.abi3.so")
 OPERANDS = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, int[] blocks, ScalarType out_dtype"
@@ -49,17 +48,11 @@ def await_weights(device: torch.device) -> None:
             torch.cuda.current_stream().synchronize()
 
 
-def _linear_on_cpu(x: Tensor, *arguments: Any) -> Tensor:
-    *buffers, bias, layout, plan = arguments
-    return cpu.linear(x, PackedWeight._make([*buffers, Layout.from_text(layout)]), bias, plan)
-
-
 def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:
     *_, layout, _ = arguments
     return x.new_empty(*x.shape[:-1], Layout.from_text(layout).n)
 
 
-_definitions.impl("linear", _linear_on_cpu, "CPU")
 _definitions.impl("linear", torch.library.fallthrough_kernel, "Autograd")  # gradients.py wraps the op instead
 torch.library.register_fake("qlinear::linear", _fake_linear, lib=_definitions)
 

@@ -135,7 +135,7 @@ class QuantExperts(nn.Module):
         outlines, gpu = [one.outline for one in grouped], grouped and grouped[0].target()[0]
         names = iter(expert_plans.kernel_names(gpu, outlines, self.num_experts, pairs) if gpu else ())
         on_cpu = any(one and one.layers[0].codes.is_cpu for one in self.projections())
-        otherwise = cpu.kernel_for(-(-pairs // self.num_experts), None, "") if on_cpu else cpu.REFERENCE
+        otherwise = cpu.kernel_for(-(-pairs // self.num_experts), None, cpu.plan_for()) if on_cpu else cpu.REFERENCE
         return tuple(next(names, otherwise) if one else "one by one" for one in self.projections())
 
     def projections(self) -> list[Any]:

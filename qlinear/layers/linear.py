@@ -162,7 +162,7 @@ class QuantLinear(nn.Module):
         """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""
         tokens, dtype = (x.numel() // self.in_features, x.dtype) if isinstance(x, Tensor) else (x, None)
         if self.codes.is_cpu:
-            return cpu.kernel_for(tokens, dtype, self._plan)
+            return cpu.kernel_for(tokens, dtype, self._cpu_plan)
         if not self.codes.is_cuda or dtype not in (None, *self._kernel_dtypes):
             return "reference"
         return plan.look_up(self._ranges(), tokens).name
@@ -191,7 +191,7 @@ class QuantLinear(nn.Module):
 
     def signature(self) -> str:
         """All that a compiled graph takes for constant."""
-        return f"{self._layout_text}, {self.packed.width}, {self._kernel_dtypes}, {self._plan}"
+        return f"{self._layout_text}, {self.packed.width}, {self._kernel_dtypes}, {self._plan or self._cpu_plan}"
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Its forward with this bias, for checked input and without gradients."""
@@ -200,15 +200,18 @@ class QuantLinear(nn.Module):
         if device != codes.device:
             raise ValueError(f"the input is on {device} but the layer is on {codes.device}; move one to the other")
         is_usual = device.index == self._planned_gpu and x.dtype in KERNEL_DTYPES and not self._has_wide_scales
-        if not (is_usual or x.is_cpu or x.is_meta):
+        if x.is_cpu:
+            if not self._cpu_plan or x.dtype is torch.float64 or (bias is not None and bias.dtype is torch.float64):
+                return cpu.by_reference(x, self.packed, bias)
+        elif not (is_usual or x.is_meta):
             if x.is_cuda and x.dtype in KERNEL_DTYPES and device.index != self._planned_gpu:
                 self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
             if not x.is_cuda or x.dtype not in self._kernel_dtypes:
                 self._report_reference(x.is_cuda and x.dtype in KERNEL_DTYPES)
                 return reference.linear(x, self.packed, bias)
         groups, channels, order = buffers["groups"], buffers["channels"], buffers["columns"]
-        static = buffers["input_range"]
-        return ops.call(ops.linear, x, codes, groups, channels, order, static, bias, self._layout_text, self._plan)
+        static, chosen = buffers["input_range"], self._cpu_plan if x.is_cpu else self._plan
+        return ops.call(ops.linear, x, codes, groups, channels, order, static, bias, self._layout_text, chosen)
 
     @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
     def _report_reference(self, for_scales: bool) -> None:
@@ -250,7 +253,7 @@ class QuantLinear(nn.Module):
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
         self._layout_text = self._layout.as_text()
-        self._plan = self._forced_kernel if self.codes.is_cpu and self._forced_kernel in cpu.KERNELS else ""
+        self._plan, self._cpu_plan = "", cpu.plan_for(self._forced_kernel)
         self._planned_gpu, self._kernel_dtypes, self._has_wide_scales = None, KERNEL_DTYPES, False
         if self.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them

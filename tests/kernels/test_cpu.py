@@ -1,6 +1,8 @@
 """The CPU's kernels, in both instruction sets. test_values.py checks them against float64 too."""
 
 import functools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,9 +14,9 @@ from qlinear.kernels import cpu, reference
 COMPILED = (cpu.DIRECT, cpu.GEMM)
 
 
-@pytest.fixture(autouse=True, params=sorted({False, cpu.HAS_AVX2}), ids=lambda has: "avx2" if has else "portable")
+@pytest.fixture(autouse=True, params=sorted({False, cpu.ALLOWS_AVX2}), ids=lambda has: "avx2" if has else "portable")
 def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(cpu, "HAS_AVX2", request.param)
+    monkeypatch.setattr(cpu, "ALLOWS_AVX2", request.param)
 
 
 @pytest.fixture
@@ -38,9 +40,8 @@ def test_the_kernel_follows_the_tokens_and_the_type():
     assert layer.kernel_for(1) == "reference"
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 7), (1, 1, 1), (3, 17, 65), (35, 300, 1000)])
-def test_any_shape_on_several_threads(variant, threads, monkeypatch, m, n, k):
-    monkeypatch.setattr(cpu, "SCRATCH_ELEMENTS", 1)
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 7), (1, 1, 1), (3, 17, 65), (35, 300, 1000), (2, 290, 4100)])
+def test_any_shape_on_several_threads(variant, threads, m, n, k):
     threads(3)
     case, x = (
         make_case(n, k, "cpu", bias=torch.bfloat16, **variant),
@@ -99,6 +100,18 @@ def test_activations_are_the_references_to_the_bit(kernel, scheme, options):
     torch.testing.assert_close(on(kernel, layer, x), wanted, rtol=0, atol=0, equal_nan=True)
 
 
+def test_threads_and_modes_do_not_share_scratch():
+    cases, x = [make_case(600, 500, "cpu") for _ in range(4)], torch.randn(100, 500)
+
+    def check(case):
+        for mode in (True, False) * 5:
+            with torch.inference_mode(mode):
+                case.check(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, cases))
+
+
 def test_a_direct_row_has_the_same_bits_in_any_batch_on_any_threads(threads):
     layer, x = make_case(200, 700, "cpu").layer, torch.randn(37, 700)
     threads(1)
@@ -120,7 +133,9 @@ def test_without_the_library_the_reference_runs_and_says_so_once(monkeypatch, tm
     monkeypatch.setattr(cpu, "LIBRARY", tmp_path / "absent.so")
     monkeypatch.setattr(cpu, "has_kernels", functools.cache(cpu.has_kernels.__wrapped__))
     case = make_case(16, 64, "cpu")
-    with pytest.warns(UserWarning, match="slow PyTorch reference. Install g") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
         case.check(torch.randn(2, 64))
         case.check(torch.randn(2, 64))
-    assert len(caught) == 1 and (case.layer.kernel_for(1), case.layer.available_kernels()) == ("reference", [])
+    assert ["slow PyTorch reference. Install g++" in str(one.message) for one in caught] == [True]
+    assert (case.layer.kernel_for(1), case.layer.available_kernels()) == ("reference", [])
