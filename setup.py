@@ -46,7 +46,7 @@ def check_toolkit(toolkit: Path) -> None:
     if release and (int(release[1]), int(release[2])) < OLDEST_CUDA:
         sys.exit(
             f"qlinear: {toolkit} is CUDA {release[0]}, but the kernels need {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or "
-            "later. Point CUDA_HOME at a newer toolkit, or set QLINEAR_ARCHS=none to install without kernels."
+            "later. Point CUDA_HOME at a newer toolkit, or set QLINEAR_ARCHS=none to install for the CPU alone."
         )
 
 
