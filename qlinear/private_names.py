@@ -29,6 +29,11 @@ def ignored_tensors(model: Any) -> Collection[str]:
     return model._keys_to_ignore_on_load_unexpected or ()
 
 
+def kept_in_float32(model: Any, dtype: Any) -> Collection[str]:
+    """Patterns of those that stay float32 in a model that is loaded in this type."""
+    return model._get_dtype_plan(dtype)  # type: ignore[no-any-return]
+
+
 def mark_initialized(module_or_tensor: Any, *, initialized: bool = True) -> None:
     """transformers leaves what is so marked alone, and fills the rest with random numbers."""
     module_or_tensor._is_hf_initialized = initialized

@@ -89,6 +89,11 @@ def test_optional_tensors_may_be_missing_and_ignored_ones_extra(tmp_path):
     assert ignored == extra.keys() - set(info["unexpected_keys"]) == {"transformer.h.0.attn.bias"}
 
 
+def test_t5_keeps_a_projection_in_float32_beside_float16_alone():
+    model = transformers.T5Model(transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1))
+    assert [[*private_names.kept_in_float32(model, one)] for one in (torch.float16, torch.bfloat16)] == [["wo"], []]
+
+
 def test_what_is_marked_is_not_initialized_again():
     model = float_model()
     for part in (*model.modules(), *model.parameters()):

@@ -1,12 +1,14 @@
 """`model.dequantize()`, and what is left to do once some layers of a transformers model are float again."""
 
 import functools
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from qlinear import private_names
 from qlinear.hf.config import remove_quantization_config
 from qlinear.hf.portability import empty_twin
 from qlinear.layers.linear import has_quantized_layers
@@ -26,7 +28,19 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         )
     expand_layers(model, dtype)
     settle(model)
-    return model if dtype is None else model.to(dtype)
+    if dtype is not None:
+        _cast(model, dtype)
+    return model
+
+
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    """As loading would. `to` would also round what must stay float32, such as the rotary frequencies."""
+    twin, kept = empty_twin(model, dtype=dtype), private_names.kept_in_float32(model, dtype)
+    wanted = {name: one.dtype for name, one in (*twin.named_parameters(), *twin.named_buffers())}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point():
+            is_kept = any(fnmatchcase(name, f"*{pattern}*") for pattern in kept)
+            tensor.data = tensor.to(torch.float32 if is_kept else wanted.get(name, dtype))
 
 
 @torch.no_grad()

@@ -49,12 +49,12 @@ def guarded(
     return settings
 
 
-def empty_twin(model: Any) -> Any:
+def empty_twin(model: Any, **keywords: Any) -> Any:
     """On the meta device, and of the nearest class that a config is enough for."""
     kind: Any
     for kind in type(model).__mro__:
         with suppress(TypeError), torch.device("meta"):
-            return private_names.model_from_config(kind, copy.deepcopy(model.config))
+            return private_names.model_from_config(kind, copy.deepcopy(model.config), **keywords)
     raise AssertionError("PreTrainedModel itself takes only a config")
 
 

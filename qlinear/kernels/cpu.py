@@ -1,6 +1,5 @@
 """Loads the kernels of csrc/cpu, and chooses between them. They compute in float32."""
 
-import functools
 import sys
 import warnings
 from pathlib import Path
@@ -17,8 +16,7 @@ MOST_DIRECT_TOKENS = {None: 64, DIRECT: sys.maxsize, GEMM: 0}  # by the kernel t
 ALLOWS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-@functools.cache
-def has_kernels() -> bool:
+def _load_library() -> bool:
     try:
         torch.ops.load_library(str(LIBRARY))
     except OSError:
@@ -26,9 +24,12 @@ def has_kernels() -> bool:
     return True
 
 
+HAS_KERNELS = _load_library()  # at once, since an exported program calls the op without building a layer
+
+
 def plan_for(forced: str | None = None) -> str:
     """What csrc/cpu/linear.cpp reads. Empty for the reference."""
-    if forced == REFERENCE or not has_kernels():
+    if forced == REFERENCE or not HAS_KERNELS:
         return ""
     return f"{MOST_DIRECT_TOKENS.get(forced, MOST_DIRECT_TOKENS[None])} {ALLOWS_AVX2:d}"
 
@@ -53,7 +54,7 @@ def by_reference(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor
 
 @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph
 def _report_if_missing() -> None:
-    if not has_kernels():
+    if not HAS_KERNELS:
         warnings.warn(
             "qlinear: the CPU kernels are missing or do not load, so layers run on the slow PyTorch reference. Install "
             "g++, and then qlinear again with `pip install --force-reinstall --no-deps --no-cache-dir`",

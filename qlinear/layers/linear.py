@@ -169,7 +169,7 @@ class QuantLinear(nn.Module):
 
     def available_kernels(self) -> list[str]:
         """The names that `force_kernel` takes on the layer's device. Each is right for every input."""
-        return list(cpu.KERNELS if self.codes.is_cpu and cpu.has_kernels() else self._kernels_by_name())
+        return list(cpu.KERNELS if self.codes.is_cpu and cpu.HAS_KERNELS else self._kernels_by_name())
 
     def force_kernel(self, name: str | None) -> None:
         """Runs every call on the named kernel. None hands the choice back to the heuristic."""

@@ -4,7 +4,7 @@ import copy
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -65,14 +65,12 @@ class Calibrator:
         inside = {module for blocks in lists.values() for module in blocks.modules()}
         outside = {module: name for name, module in model.named_modules() if module not in inside}
         parts = self.windows.to(self.device).split(max(1, self._batch_tokens(model) // self.windows.shape[1]))
-        encoder, batches = None, list[Batch]()
+        encoder, batches = nn.ModuleList(), list[Batch]()
         for prefix, blocks in lists.items():
+            # Each stream gets arguments of its own, since blocks may leave things in them, as Gemma 4's do with keys.
             with self._loading(outside):
-                exact = starting_streams(model, blocks, parts, encoder or (), [batch.exact for batch in batches])
-                if encoder:
-                    actual = starting_streams(model, blocks, parts, encoder, [batch.actual for batch in batches])
-                else:
-                    actual = [replace(stream, hidden=stream.hidden.clone()) for stream in exact]
+                exact = starting_streams(model, blocks, parts, encoder, [batch.exact for batch in batches])
+                actual = starting_streams(model, blocks, parts, encoder, [batch.actual for batch in batches])
             encoder, batches = blocks, list(map(Batch, exact, actual))
             for index, block in enumerate(blocks):
                 within = f"{prefix}.{index}."

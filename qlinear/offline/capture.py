@@ -17,7 +17,7 @@ class _CapturedError(Exception):
 
 
 def starting_streams(
-    model: Any, blocks: Any, parts: Sequence[Tensor], encoder: Any = (), encoded: Sequence[Stream] = ()
+    model: Any, blocks: Any, parts: Sequence[Tensor], encoder: Any, encoded: Sequence[Stream]
 ) -> list[Stream]:
     """For each part of the tokens, the first block's input and every block's other arguments, such as its kind of mask.
 
@@ -26,9 +26,12 @@ def starting_streams(
     seen: list[tuple[Tensor, Call]] = []
     further: tuple[Any, ...] = ()
 
+    def is_untouched(hidden: Any) -> bool:
+        return isinstance(hidden, Tensor) and hidden.is_set_to(seen[0][0])  # a view of all of it will do
+
     def record(hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
         seen.append((hidden_states, (arguments, keywords)))
-        if len(seen) == len(blocks) or hidden_states is not seen[0][0]:
+        if len(seen) == len(blocks) or not is_untouched(hidden_states):
             raise _CapturedError
         return (hidden_states, *further) if further else hidden_states
 
@@ -38,7 +41,7 @@ def starting_streams(
         labels = {"labels": parts[index]} if model.config.is_encoder_decoder else {}
         with _replaced(encoder, lambda *_, **__: encoded[index].result), suppress(_CapturedError):
             model(input_ids=parts[index], use_cache=False, **labels)
-        return len(seen) == len(blocks) and seen[-1][0] is seen[0][0]
+        return len(seen) == len(blocks) and is_untouched(seen[-1][0])
 
     streams = []
     with _replaced(blocks, record):

@@ -23,7 +23,8 @@ from qlinear.weight import QuantizedWeight
 class Progress:
     def __init__(self, target: Path) -> None:
         target = target.resolve()
-        places = [home / f".qlinear-{target.name[:50]}-blocks{PARTIAL}" for home in (target.parent, target)]
+        label = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]  # the name itself may be too long
+        places = [home / f".qlinear-blocks-{label}{PARTIAL}" for home in (target.parent, target)]
         # As with the new files, the parent of an existing folder may be another file system, or not ours to write.
         self.folder = places[target.exists() and not places[0].exists()]
         self.resumed: list[str] = []

@@ -1,6 +1,7 @@
 """The CPU's kernels, in both instruction sets. test_values.py checks them against float64 too."""
 
-import functools
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -129,9 +130,8 @@ def test_a_buffer_of_the_wrong_size_is_refused(scheme, buffer, m):
         layer(torch.ones(m, 300))
 
 
-def test_without_the_library_the_reference_runs_and_says_so_once(monkeypatch, tmp_path):
-    monkeypatch.setattr(cpu, "LIBRARY", tmp_path / "absent.so")
-    monkeypatch.setattr(cpu, "has_kernels", functools.cache(cpu.has_kernels.__wrapped__))
+def test_without_the_library_the_reference_runs_and_says_so_once(monkeypatch):
+    monkeypatch.setattr(cpu, "HAS_KERNELS", False)
     case = make_case(16, 64, "cpu")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
@@ -139,3 +139,12 @@ def test_without_the_library_the_reference_runs_and_says_so_once(monkeypatch, tm
         case.check(torch.randn(2, 64))
     assert ["slow PyTorch reference. Install g++" in str(one.message) for one in caught] == [True]
     assert (case.layer.kernel_for(1), case.layer.available_kernels()) == ("reference", [])
+
+
+def test_an_exported_program_runs_in_a_process_that_builds_no_layer(tmp_path):
+    layer, x = torch.nn.Sequential(make_case(16, 64, "cpu").layer), torch.ones(2, 64)
+    torch.export.save(torch.export.export(layer, (x,)), tmp_path / "layer.pt2")
+    code = "import sys, torch, qlinear; print(torch.export.load(sys.argv[1]).module()(torch.ones(2, 64)).tolist())"
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "layer.pt2"], text=True).strip() == str(
+        layer(x).tolist()
+    )

@@ -12,7 +12,7 @@ from architectures import tiny_model
 from qlinear.cli import main
 from qlinear.offline import calibrate, quantize
 from qlinear.offline.sensitivity import sensitivities
-from qlinear.offline.streams import Stream
+from qlinear.offline.streams import Stream, hidden_of
 from qlinear.offline.watching import input_and_sums
 from tiny_checkpoints import CONFIGS, add_tokenizer, assert_same_layers, distance, failure, float_model
 
@@ -46,15 +46,16 @@ def quantized(tmp_path):
 
 @torch.no_grad()
 def error(model, original, tokens=WINDOWS):
-    """The median over tokens, since rounding may send a few to another expert."""
     inputs = {"input_ids": tokens} | ({"labels": tokens} if original.config.is_encoder_decoder else {})
-    return float((model(**inputs).logits - original(**inputs).logits).norm(dim=-1).median())
+    return distance(model(**inputs).logits, original(**inputs).logits)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_the_best_effort_beats_the_default_on_the_same_text(saved, quantized, device, kind):
-    original, options = saved(float_model(kind)), CALIBRATED | {"group_size": 64, "device": device}
-    options["skip"] = ["experts"] * ("num_experts_per_tok" in CONFIGS[kind])  # which are calibrated alike at both
+    # Experts are calibrated alike at both, and where a token uses all four, no rounding can change its choice.
+    every_expert = {"num_experts_per_tok": 4} if "num_experts_per_tok" in CONFIGS[kind] else {}
+    original = saved(float_model(kind, **every_expert))
+    options = CALIBRATED | {"group_size": 64, "device": device, "skip": ["experts"] * bool(every_expert)}
     (_, usual), (summary, best) = (quantized(effort, effort=effort, **options) for effort in ("default", "best"))
     assert "gradients failed" not in str(summary)
     assert error(best, original) < error(usual, original)
@@ -155,14 +156,26 @@ def test_an_encoder_decoder_is_calibrated_throughout(saved, quantized, make, eff
     assert "--calibration self" not in str(plain) and error(model, original) < 0.8 * error(rounded, original)
 
 
-def test_the_streams_are_the_models_own(saved, quantized, monkeypatch):
-    """Through the encoder, what it hands on, and the decoder."""
-    original, last, advance = saved(t5(3)), [], Stream.advance
+def gemma_with_shared_keys():
+    kinds = ["sliding_attention", "full_attention"] * 2
+    return tiny_model(
+        "Gemma4ForCausalLM", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2, enable_moe_block=False
+    )
+
+
+@pytest.mark.parametrize("effort", ["default", "best"])
+@pytest.mark.parametrize("make", [lambda: t5(3), gemma_with_shared_keys], ids=["t5", "gemma4"])
+def test_the_streams_are_the_models_own_whatever_blocks_hand_on(saved, quantized, monkeypatch, tmp_path, make, effort):
+    original, last, advance = saved(make()), [], Stream.advance
+    original = type(original).from_pretrained(tmp_path / "in", dtype=torch.float32)
     monkeypatch.setattr(Stream, "advance", lambda stream, *rest: advance(stream, *rest) or last.append(stream.hidden))
-    _, model = quantized("out", "w4a8-fp8", **CALIBRATED)
+    _, model = quantized("out", effort=effort, **CALIBRATED)
     for one, hidden in zip((original, model), last[-2:], strict=True):
-        wanted = one(input_ids=WINDOWS, labels=WINDOWS, output_hidden_states=True).decoder_hidden_states[-1]
-        assert (one.decoder.final_layer_norm(hidden) - wanted).abs().median() < 1e-4
+        outputs = []
+        block = one.get_submodule(calibrate.calibrated_lists(one)[-1])[-1]
+        block.register_forward_hook(lambda _, __, result, outputs=outputs: outputs.append(hidden_of(result)))
+        one(input_ids=WINDOWS, labels=WINDOWS)
+        assert distance(hidden, outputs[0]) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -236,3 +249,10 @@ def test_nothing_is_resumed_once_anything_has_changed(saved, quantized, interrup
         os.utime(tmp_path / "in" / "model.safetensors", (0, 0))
     summary, _ = quantized("out", **CALIBRATED | change)
     assert len(calls) == 2 and not summary.resumed and not [*tmp_path.rglob("*.partial")]
+
+
+def test_runs_into_other_folders_leave_the_progress_alone(saved, quantized, interrupt):
+    saved(float_model())
+    interrupt("x" * 200 + "a", **CALIBRATED)
+    quantized("x" * 200 + "b", **CALIBRATED)
+    assert quantized("x" * 200 + "a", **CALIBRATED)[0].resumed

@@ -86,6 +86,16 @@ def test_dequantize_takes_a_type_and_keeps_offloading(tmp_path):
     assert not quantized_layers(offloaded) and not any(isinstance(one, Placeholder) for one in offloaded.modules())
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "DeepseekV3ForCausalLM"])
+def test_dequantize_leaves_float32_what_loading_would(tmp_path, name, stored):
+    (model := tiny_model(name)).save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    found = qlinear.from_pretrained(tmp_path, "w8a16", dtype=stored).dequantize(torch.bfloat16)
+    types = [{key: one.dtype for key, one in (*m.named_parameters(), *m.named_buffers())} for m in (found, loaded)]
+    assert types[0] == types[1] and torch.equal(found.model.rotary_emb.inv_freq, loaded.model.rotary_emb.inv_freq)
+
+
 def test_a_quantized_head_stays_apart_from_the_embedding(tmp_path):
     folder = Folder.quantized(
         tmp_path / "in", gptq_config(lm_head=True), as_gptq, chosen=lambda name: is_projection(name) or "head" in name
