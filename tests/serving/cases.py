@@ -29,6 +29,8 @@ from tiny_checkpoints import (
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM; see make test-vllm")
 
 TOKENS = (torch.arange(40) * 7 % 93 + 3).tolist()
+# Short, since even in float32 a quantized input may round the other way, which spoils the rest of its text.
+TEXTS = torch.tensor(TOKENS).view(-1, 4).tolist()
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES = {
     "llama": WIDE,
@@ -151,13 +153,13 @@ def make(name, root):
 
 
 @torch.no_grad()
-def expected(folder, device, dtype, scheme=None, tokens=TOKENS):
+def expected(folder, device, dtype, scheme=None, texts=TEXTS):
     """The logits, and whether any layer quantizes its input. In vLLM, fp8-tensor scales each token by itself."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         scheme = "fp8-channel" if "fp8-tensor" in folder.name else scheme
         model = qlinear.from_pretrained(folder, scheme, device_map=device, dtype=dtype)
-        logits = model(torch.tensor([tokens], device=device)).logits[0].float().cpu()
+        logits = model(torch.tensor(texts, device=device)).logits.flatten(0, 1).float().cpu()
     return logits, any(layer.scheme.activations for layer in quantized_layers(model).values())
 
 

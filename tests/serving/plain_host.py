@@ -93,9 +93,10 @@ def run(folder, options):
         distributed.initialize_model_parallel(ORDER["ranks"])
         try:
             model = get_model(vllm_config=config)
-            tokens = torch.tensor(ORDER["tokens"], device=ORDER["device"])
-            with torch.inference_mode(), set_forward_context(None, config, num_tokens=len(tokens)):
-                logits = model.compute_logits(model(tokens, torch.arange(len(tokens), device=tokens.device)))
+            texts = torch.tensor(ORDER["texts"], device=ORDER["device"])
+            places = torch.arange(texts.shape[1], device=texts.device)
+            with torch.inference_mode(), set_forward_context(None, config, num_tokens=len(places)):
+                logits = torch.cat([model.compute_logits(model(tokens, places)) for tokens in texts])
         finally:
             distributed.destroy_model_parallel()
     key_scales = [float(layer._k_scale) for layer in model.modules() if isinstance(layer, Attention)]

@@ -66,7 +66,7 @@ def error_of(outcome):
         [],
     )
     for tokens, table in outcome["sequences"]:
-        logits, quantizes_inputs = expected(folder, "cuda", outcome["dtype"], tokens=tokens)
+        logits, quantizes_inputs = expected(folder, "cuda", outcome["dtype"], texts=[tokens])
         pair = torch.stack([table, logits.log_softmax(-1)])
         prompts.append(pair[:, :-new])
         steps.append(pair[:, -new:])

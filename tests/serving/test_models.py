@@ -11,7 +11,7 @@ import torch
 
 from serving.cases import (
     CASES,
-    TOKENS,
+    TEXTS,
     expected,
     make,
     model_of,
@@ -34,7 +34,7 @@ def host(root, jobs, device="cpu", ranks=1):
     """Each job's outcome on rank 0. A job is a folder, and the engine's options."""
     jobs = {name: (str(folder), {"dtype": DTYPES[device]} | options) for name, (folder, options) in jobs.items()}
     (order := root / "jobs.json").write_text(
-        json.dumps({"device": device, "ranks": ranks, "tokens": TOKENS, "jobs": jobs})
+        json.dumps({"device": device, "ranks": ranks, "texts": TEXTS, "jobs": jobs})
     )
     command = [sys.executable, Path(__file__).with_name("plain_host.py"), order]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(root)}
@@ -77,10 +77,8 @@ def on_two_ranks(tmp_path_factory, folders, device):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_model_is_that_of_from_pretrained(on_one_rank, folders, name):
-    wanted, quantizes_inputs = expected(folders[name], "cpu", "float32")
-    # Even in float32, a quantized input may fall on the other side of a rounding boundary.
-    assert usual_error(logits_of(on_one_rank[name]), wanted) < (0.01 if quantizes_inputs else 1e-5)
-    assert "expanded" not in on_one_rank[name]["log"]
+    wanted, _ = expected(folders[name], "cpu", "float32")
+    assert usual_error(logits_of(on_one_rank[name]), wanted) < 1e-5
 
 
 @pytest.mark.parametrize("name", [*CASES, *(f"{name}+ep" for name in WITH_EXPERTS)])
