@@ -15,7 +15,7 @@ def test_stored_numbers_stay_those_of_version_1():
 
 
 def test_the_kernels_number_types_and_scopes_alike():
-    header = (Path(__file__).parents[1] / "csrc" / "common" / "problem.h").read_text()
+    header = (Path(__file__).parents[1] / "csrc" / "common" / "types.h").read_text()
 
     def members(enumeration):
         return re.findall(r"k(\w+)", re.search(rf"enum class {enumeration} : int {{(.*?)}}", header)[1].lower())
