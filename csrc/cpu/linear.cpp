@@ -35,7 +35,7 @@ void with_floats(const Tensor& tensor, const char* name, int64_t count, Use use)
 }
 
 // Not stable::empty, which looks its op up by name at every call.
-Tensor allocate(const std::vector<int64_t>& shape, ScalarType type = ScalarType::Float) {
+Tensor allocate(const std::vector<int64_t>& shape, ScalarType type) {
   std::vector<int64_t> strides(shape.size(), 1);
   for (size_t dim = shape.size() - 1; dim > 0; --dim)
     strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);

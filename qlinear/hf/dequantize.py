@@ -1,6 +1,5 @@
 """`model.dequantize()`, and what is left to do once some layers of a transformers model are float again."""
 
-import functools
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -47,7 +46,7 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
 def settle(module: nn.Module) -> None:
     """A model with no quantized layer left becomes an ordinary one, and saves as one."""
     for _, model in transformers_models(module):
-        restore_classes(model, functools.partial(_twin_with_its_configs, model))
+        restore_classes(model, _twin_with_its_configs(model))
         for part in () if has_quantized_layers(model) else model.modules():
             if hasattr(part, "hf_quantizer"):
                 part.hf_quantizer.remove_quantization_config(part)

@@ -1,6 +1,5 @@
 """Turns quantized layers back into the float modules that they replaced."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,9 +30,8 @@ def expand_layers(module: nn.Module, dtype: torch.dtype | None = None) -> None:
         module.set_submodule(name, made[id(layer)])
 
 
-def restore_classes(model: nn.Module, empty_twin: Callable[[], nn.Module]) -> None:
-    """Gives expanded layers the classes, and so the tensors, of the model as its config builds it."""
-    twin = empty_twin()
+def restore_classes(model: nn.Module, twin: nn.Module) -> None:
+    """Gives expanded layers the classes, and so the tensors, of `twin`: the model as its config builds it."""
     originals = dict(twin.named_modules(remove_duplicate=False))
     for name in [name for name, _ in model.named_modules(remove_duplicate=False) if name in originals][::-1]:
         module, original = model.get_submodule(name), originals[name]

@@ -17,6 +17,7 @@ from qlinear.plain import PlainLayer
 from qlinear.quantize.gptq import Solver
 from qlinear.quantize.rounding import quantize_weight
 from qlinear.scheme import Scheme
+from qlinear.weight import QuantizedWeight
 
 
 class Target(NamedTuple):
@@ -24,6 +25,9 @@ class Target(NamedTuple):
     static: bool  # whether it gets a static activation range
     dtype: torch.dtype  # of the stored weight
     peak: float | None = None  # of all the weights that share its global scale
+
+    def rounded(self, weight: Tensor) -> QuantizedWeight:
+        return quantize_weight(weight, self.scheme, like=self.dtype, peak=self.peak)
 
 
 class Result(NamedTuple):
@@ -33,7 +37,7 @@ class Result(NamedTuple):
 
 
 def round_layer(weight: Tensor, target: Target) -> Result:
-    quantized = quantize_weight(weight, target.scheme, like=target.dtype, peak=target.peak)
+    quantized = target.rounded(weight)
     return Result(PlainLayer.from_scheme(quantized, target.scheme), _weight_error(weight, quantized.dequantize()))
 
 
@@ -101,7 +105,7 @@ def _calibrate_layer(
     if solver:
         quantized = solver.quantize(weight, scheme, target.dtype, target.peak, solver.moments.drifts.get(name), fisher)
     else:
-        quantized = quantize_weight(weight, scheme, like=target.dtype, peak=target.peak)
+        quantized = target.rounded(weight)
     static = dynamic.covering(*extent.tolist()) if dynamic and target.static else None
     plain, effective = PlainLayer.from_scheme(quantized, scheme, static), quantized.dequantize()
     return Result(plain, _weight_error(weight, effective), solver.output_error(weight, effective) if solver else None)

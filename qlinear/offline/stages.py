@@ -11,6 +11,7 @@ from qlinear.offline.sensitivity import Sensitivity
 from qlinear.offline.streams import Batch, Stream
 from qlinear.offline.watching import input_and_sums, watching
 from qlinear.quantize.moments import Moments
+from qlinear.weight import extremes
 
 FEW_TOKENS = 256  # too few to show an expert's range
 
@@ -59,7 +60,7 @@ def shared_input(
         if x is None or not x.numel():
             continue
         moments = moments or Moments(x.shape[-1], x.device, caps_tokens)
-        extents.append(torch.stack(x.aminmax()))
+        extents.append(extremes(x))
         exact, wanted = input_and_sums(block, names, batch.exact)
         # Behind a router, the two models may send different tokens.
         if exact is None or exact.shape != x.shape or x[..., 0].numel() != batch.exact.hidden.shape[:2].numel():
@@ -99,7 +100,7 @@ class _Tally:
 
     def add(self, x: Tensor) -> None:
         self._rows.append(x)
-        self.extents.append(torch.stack(x.aminmax()))
+        self.extents.append(extremes(x))
         if self._moments or sum(map(len, self._rows)) >= x.shape[-1]:
             self.summed()
 
@@ -112,4 +113,4 @@ class _Tally:
 
 
 def _widest(extents: list[Tensor]) -> Tensor:
-    return torch.stack(torch.cat(extents).aminmax())
+    return extremes(torch.cat(extents))
