@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,13 +18,19 @@ from setuptools import Extension, setup
 
 ROOT = Path(__file__).parent.resolve()
 GENERATED, CPU_SOURCES = Path("build", "instances"), Path("csrc", "cpu")
+# For each choice of QLINEAR_ARCHS: (PTX, machine code) for sources without FP8 instructions, and for those with.
+# Code that is PTX serves newer GPUs, which compile it on first use.
 ARCHITECTURES = {
-    "80": "-gencode=arch=compute_80,code=[sm_80,compute_80]",  # with PTX, which newer GPUs compile on first use
-    "90a": "-gencode=arch=compute_90a,code=sm_90a",
+    "80": (("80", "sm_80,compute_80"), ("80", "sm_80,compute_80")),
+    "89": (("80", "sm_80,compute_80"), ("89", "sm_89,compute_89")),
+    "90a": (("90a", "sm_90a"), ("90a", "sm_90a")),
+    "120": (("80", "sm_120"), ("89", "sm_120")),
 }
 OUTPUTS = {"bf16": "kBFloat16", "fp16": "kFloat16", "float": "kFloat32"}  # C++ types, and their DType
-OLDEST_CUDA = (12, 5)
+OLDEST_CUDA, OLDEST_CUDA_FOR_120 = (12, 5), (12, 8)
 STABLE_ABI = "0x020a000000000000"  # torch 2.10
+
+Targets = tuple[tuple[str, str], ...]
 
 
 def find_toolkit() -> Path | None:
@@ -40,14 +47,21 @@ def find_toolkit() -> Path | None:
     return (Path(here[1]) if here else Path(nvcc).resolve().parent).parent
 
 
-def check_toolkit(toolkit: Path) -> None:
+def usable_architectures(toolkit: Path) -> list[str]:
     banner = subprocess.check_output([toolkit / "bin" / "nvcc", "--version"], text=True)
     release = re.search(r"release (\d+)\.(\d+)", banner)
-    if release and (int(release[1]), int(release[2])) < OLDEST_CUDA:
+    version = (int(release[1]), int(release[2])) if release else OLDEST_CUDA
+    if version < OLDEST_CUDA:
         sys.exit(
-            f"qlinear: {toolkit} is CUDA {release[0]}, but the kernels need {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or "
-            "later. Point CUDA_HOME at a newer toolkit, or set QLINEAR_ARCHS=none to install for the CPU alone."
+            f"qlinear: {toolkit} is CUDA {version[0]}.{version[1]}, but the kernels need {OLDEST_CUDA[0]}."
+            f"{OLDEST_CUDA[1]} or later. Point CUDA_HOME at a newer toolkit, or set QLINEAR_ARCHS=none to install for "
+            "the CPU alone."
         )
+    return [name for name in ARCHITECTURES if name != "120" or version >= OLDEST_CUDA_FOR_120]
+
+
+def targets_of(architectures: Iterable[str], has_fp8_code: bool) -> Targets:
+    return tuple(sorted({ARCHITECTURES[name][has_fp8_code] for name in architectures}))
 
 
 def find_cutlass() -> Path:
@@ -62,8 +76,8 @@ def find_cutlass() -> Path:
     return source.resolve() / "include"
 
 
-def generate_instances(architectures: list[str]) -> dict[Path, tuple[str, ...]]:
-    """Sources, and the architectures of each. One per family and kind of codes, so that they compile in parallel."""
+def generate_instances(architectures: list[str]) -> dict[Path, Targets]:
+    """Sources, and the targets of each. One per family and kind of codes, so that they compile in parallel."""
     package = sys.modules["qlinear"] = ModuleType("qlinear")  # whose own __init__ needs its run-time dependencies
     package.__path__ = [str(ROOT / "qlinear")]
     from qlinear.kernels.families import FAMILIES
@@ -71,14 +85,15 @@ def generate_instances(architectures: list[str]) -> dict[Path, tuple[str, ...]]:
 
     GENERATED.mkdir(parents=True, exist_ok=True)
     texts: dict[Path, str] = {}
-    targets: dict[Path, tuple[str, ...]] = {}
+    targets: dict[Path, Targets] = {}
     for instance in INSTANCES:
         family, codes = FAMILIES[instance.family], instance.codes
         path = GENERATED / f"{instance.family}_{codes}.cu"
-        targets[path] = tuple(name for name in architectures if name in family.architectures)
+        served = (name for name in architectures if name.replace("120", "89") in family.architectures)
+        targets[path] = targets_of(served, family.has_fp8_code)
         texts.setdefault(path, f'#include "common/plan.h"\n#include "{family.header}"\n\nusing namespace qlinear;\n')
         sizes = ", ".join(str(size) for size in (instance.channels, instance.tokens, max(instance.warps)) if size)
-        serves_scaled_mm = codes == "PlainE4m3" and family.x_bytes == 128  # which alone writes float32
+        serves_scaled_mm = codes == "PlainE4m3" and family.skeleton.persistent  # which alone writes float32
         for output in OUTPUTS if serves_scaled_mm else ("bf16", "fp16"):
             signature = f"{{DType::k{CODES[codes][0].capitalize()}, {codes}::kTiled, DType::{OUTPUTS[output]}}}"
             entry = f"{family.skeleton.namespace}::{instance.family}<{output}, {codes}, {sizes}>()"
@@ -91,7 +106,7 @@ def generate_instances(architectures: list[str]) -> dict[Path, tuple[str, ...]]:
     return {path: names for path, names in targets.items() if names}
 
 
-def build_command(targets: dict[Path, tuple[str, ...]]) -> type:
+def build_command(targets: dict[Path, Targets]) -> type:
     from torch.utils.cpp_extension import BuildExtension
 
     class BuildByArchitecture(BuildExtension):
@@ -104,12 +119,13 @@ def build_command(targets: dict[Path, tuple[str, ...]]) -> type:
 
             def compile_in_groups(sources: list[str], output_dir: str, extra_postargs: Any, **rest: Any) -> list[str]:
                 objects = []
-                for names in sorted(set(targets.values())):
+                for group in sorted(set(targets.values())):
+                    flags = [f"-gencode=arch=compute_{ptx},code=[{code}]" for ptx, code in group]
+                    folder = "-".join(f"{ptx}_{code.partition(',')[0]}" for ptx, code in group)
                     objects += compile_together(
-                        [source for source in sources if targets[Path(source)] == names],
-                        output_dir=str(Path(output_dir, "_".join(names))),  # ninja keeps one log in each folder
-                        extra_postargs=extra_postargs
-                        | {"nvcc": [*extra_postargs["nvcc"], *map(ARCHITECTURES.get, names)]},
+                        [source for source in sources if targets[Path(source)] == group],
+                        output_dir=str(Path(output_dir, folder)),  # ninja keeps one log in each folder
+                        extra_postargs=extra_postargs | {"nvcc": [*extra_postargs["nvcc"], *flags]},
                         **rest,
                     )
                 return objects
@@ -175,10 +191,10 @@ def cpu_extension() -> Extension:
 
 
 def gpu_build() -> dict[str, Any]:
-    architectures = os.environ.get("QLINEAR_ARCHS", ",".join(ARCHITECTURES)).split(",")
-    if architectures == ["none"]:
+    asked = os.environ["QLINEAR_ARCHS"].split(",") if "QLINEAR_ARCHS" in os.environ else []
+    if asked == ["none"]:
         return {}
-    if not set(architectures) <= set(ARCHITECTURES):
+    if not set(asked) <= set(ARCHITECTURES):
         sys.exit(f"qlinear: QLINEAR_ARCHS takes 'none' or a comma-separated choice of {', '.join(ARCHITECTURES)}.")
     toolkit = find_toolkit()
     if toolkit is None:
@@ -186,7 +202,10 @@ def gpu_build() -> dict[str, Any]:
             "qlinear: nvcc was not found, so this build has no GPU kernels and runs on the CPU only.", file=sys.stderr
         )
         return {}
-    check_toolkit(toolkit)
+    usable = usable_architectures(toolkit)
+    if not set(asked) <= set(usable):
+        sys.exit("qlinear: QLINEAR_ARCHS=120 needs CUDA 12.8 or later. With 89 instead, such a GPU compiles PTX.")
+    architectures = asked or usable
 
     from torch.utils import cpp_extension
 
@@ -195,7 +214,7 @@ def gpu_build() -> dict[str, Any]:
     cpp_extension.CUDA_HOME = str(toolkit)
     cpp_extension._check_cuda_version = lambda *_: None  # type: ignore[assignment]
     common = (path for path in Path("csrc").rglob("*") if path.suffix in (".cu", ".cpp") and path.parent != CPU_SOURCES)
-    targets = generate_instances(architectures) | dict.fromkeys(common, tuple(architectures))
+    targets = generate_instances(architectures) | dict.fromkeys(common, targets_of(architectures, has_fp8_code=True))
     return {
         "ext_modules": [kernel_extension(toolkit, list(targets))],
         "cmdclass": {"build_ext": build_command(targets)},

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qlinear.kernels.families import Kernel
-from qlinear.kernels.heuristic import FAMILY_COSTS, TERMS
+from qlinear.kernels.catalog import Gpu
+from qlinear.kernels.portable_costs import TERMS
 
 Costs = dict[str, float]
 
@@ -18,9 +18,13 @@ INERTIA = 0.1  # against moving a constant, so that one which the times leave op
 
 
 class Cell(NamedTuple):
-    times: dict[Kernel, float]
-    estimate: Callable[[Kernel, Any], Any]  # from a kernel and the costs
+    times: dict[Any, float]  # by kernel
+    estimate: Callable[[Any, Any], Any]  # from a kernel and the costs
     held_out: bool
+
+
+def stored_gpu(fields: list[Any]) -> Gpu:
+    return Gpu._make(tuple(field) if isinstance(field, list) else field for field in fields)
 
 
 def fit(cells: list[Cell], first: Costs) -> Costs:
@@ -66,9 +70,8 @@ def check(cells: list[Cell], costs: Mapping[str, float]) -> None:
 def main(
     description: str,
     schemes: Sequence[str],
-    costs: Costs,
     measure: Callable[[Path, list[str]], None],
-    read: Callable[[Path], list[Cell]],
+    read: Callable[[Path], tuple[list[Cell], Costs]],
 ) -> None:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=("measure", "fit", "check"))
@@ -77,8 +80,9 @@ def main(
     args = parser.parse_args()
     if args.action == "measure":
         measure(args.times, args.schemes)
-    cells = read(args.times)
+    cells, costs = read(args.times)
     costs = fit(cells, costs) if args.action == "fit" else costs
-    of_families = {prefix: tuple(costs[f"{prefix}_{term}"] for term in TERMS) for prefix in FAMILY_COSTS}
+    prefixes = [name.removesuffix("_octet") for name in costs if name.endswith("_octet")]
+    of_families = {prefix: tuple(costs[f"{prefix}_{term}"] for term in TERMS) for prefix in prefixes}
     print(of_families, {name: cost for name, cost in costs.items() if name.rpartition("_")[0] not in of_families})
     check(cells, costs)

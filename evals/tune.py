@@ -1,7 +1,7 @@
 """Fits the heuristic's cost model to a GPU.
 
 python -m evals.tune measure times.json    # on the GPU: every plausible kernel, on layers of real models
-python -m evals.tune fit times.json        # anywhere: prints constants for qlinear/kernels/heuristic.py
+python -m evals.tune fit times.json        # anywhere: prints constants for hopper_costs.py, or else portable_costs.py
 python -m evals.tune check times.json      # how far the present constants are from the best kernels
 """
 
@@ -17,9 +17,10 @@ import torch
 from evals import fitting
 from qlinear import QuantLinear
 from qlinear.bench.timing import cold_copies, microseconds, random_linear
-from qlinear.kernels.catalog import Gpu, shape_of
+from qlinear.kernels import expansion, hopper_costs, portable_costs
+from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
 from qlinear.kernels.families import FAMILIES, Kernel, Shape
-from qlinear.kernels.heuristic import COSTS, contenders, estimate
+from qlinear.kernels.heuristic import contenders, estimate
 from qlinear.kernels.layout import Layout
 
 # (N, K) from Llama, Qwen, Gemma, Phi, DeepSeek, SmolLM and tensor-parallel shards.
@@ -36,18 +37,24 @@ LARGEST_SPACED_BATCH = 128  # beyond it, the previous kernel hardly matters
 MOST_FLOPS = 3e11  # in a call; longer ones throttle the clock, and so penalize whichever kernel is timed later
 
 
+def _contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
+    return contenders(gpu, shape, m, [*usable_kernels(gpu, shape).values()])
+
+
 def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
     gpu, shape = layers[0]._target()
     n, k = layers[0].out_features, layers[0].in_features
     x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
     layers = layers[: max(2, int(1e11 / (m * n * k)))]  # slow calls do not care about L2
     modes = (False, True) if m <= LARGEST_SPACED_BATCH else (False,)
-    guesses = {kernel: estimate(kernel, gpu, shape, m) for kernel in contenders(gpu, shape, m)}
+    guesses = {kernel: estimate(kernel, gpu, shape, m) for kernel in _contenders(gpu, shape, m)}
     limit = WORTH_TIMING * min(guesses.values())
     ranked = sorted((kernel for kernel in guesses if guesses[kernel] < limit), key=guesses.__getitem__)
     families = [[kernel.name for kernel in ranked if kernel.instance.family == family] for family in FAMILIES]
-    times = {}
-    for name in (name for names in families for name in names[:MOST_PER_FAMILY]):
+    times, names = {}, [name for names in families for name in names[:MOST_PER_FAMILY]]
+    if not gpu.hopper and m >= expansion.FEWEST_TOKENS and expansion.NAME in layers[0].available_kernels():
+        names.append(expansion.NAME)
+    for name in names:
         for layer in layers:
             layer.force_kernel(name)
         times[name] = round(statistics.geometric_mean(microseconds(layers, x, spaced) for spaced in modes), 2)
@@ -68,21 +75,23 @@ def measure(path: Path, schemes: list[str]) -> None:
         path.write_text(json.dumps({"gpu": gpu, "rows": rows}))
 
 
-def read(path: Path) -> list[fitting.Cell]:
+def read(path: Path) -> tuple[list[fitting.Cell], fitting.Costs]:
     data = json.loads(path.read_text())
-    gpu, cells = Gpu._make([*data["gpu"][:-1], tuple(data["gpu"][-1])]), []
+    gpu, cells = fitting.stored_gpu(data["gpu"]), []
     for row in data["rows"]:
         shape = shape_of(Layout(*row["layout"]), row["k"], gpu)
-        kernels = contenders(gpu, shape, row["m"])
-        times = {kernel: row["times"][kernel.name] for kernel in kernels if kernel.name in row["times"]}
+        kernels = {kernel.name: kernel for kernel in _contenders(gpu, shape, row["m"])} | {expansion.NAME: None}
+        times = {kernel: row["times"][name] for name, kernel in kernels.items() if name in row["times"]}
         guess = functools.partial(_estimate, gpu, shape, row["m"])
         cells.append(fitting.Cell(times, guess, (row["n"], row["k"]) in HELD_OUT_LAYERS))
-    return cells
+    return cells, (hopper_costs if gpu.hopper else portable_costs).COSTS
 
 
-def _estimate(gpu: Gpu, shape: Shape, m: int, kernel: Kernel, costs: Any) -> Any:
-    return estimate(kernel, gpu, shape, m, costs)
+def _estimate(gpu: Gpu, shape: Shape, m: int, kernel: Kernel | None, costs: Any) -> Any:
+    if kernel is None:
+        return portable_costs.estimate_expanded(gpu, shape, m, costs)
+    return (hopper_costs if gpu.hopper else portable_costs).estimate(kernel, gpu, shape, m, costs)
 
 
 if __name__ == "__main__":
-    fitting.main(__doc__, SCHEMES, COSTS, measure, read)
+    fitting.main(__doc__, SCHEMES, measure, read)

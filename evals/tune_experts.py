@@ -69,9 +69,9 @@ def measure(path: Path, schemes: list[str]) -> None:
         path.write_text(json.dumps({"gpu": blocks[0].projections()[0].target()[0], "rows": rows}))
 
 
-def read(path: Path) -> list[fitting.Cell]:
+def read(path: Path) -> tuple[list[fitting.Cell], fitting.Costs]:
     data = json.loads(path.read_text())
-    gpu, cells = Gpu._make([*data["gpu"][:-1], tuple(data["gpu"][-1])]), []
+    gpu, cells = fitting.stored_gpu(data["gpu"]), []
     for row in data["rows"]:
         sizes, layouts = Sizes(*row["sizes"]), [Layout(*layout) for layout in row["layouts"]]
         loads = [Load(shape_of(one, one.k, gpu), sizes.experts, row["m"] * sizes.top_k) for one in layouts]
@@ -81,7 +81,7 @@ def read(path: Path) -> list[fitting.Cell]:
             timed = {kernel: times[kernel.name] for kernel in contenders(gpu, load) if kernel.name in times}
             guess = functools.partial(_block_estimate, gpu, sizes, load, beside)
             cells.append(fitting.Cell(timed, guess, sizes in HELD_OUT_BLOCKS))
-    return cells
+    return cells, COSTS | STEP_COSTS
 
 
 def _block_estimate(gpu: Gpu, sizes: Sizes, load: Load, beside: tuple[Kernel, Load], kernel: Kernel, costs: Any) -> Any:
@@ -91,4 +91,4 @@ def _block_estimate(gpu: Gpu, sizes: Sizes, load: Load, beside: tuple[Kernel, Lo
 
 
 if __name__ == "__main__":
-    fitting.main(__doc__, SCHEMES, COSTS | STEP_COSTS, measure, read)
+    fitting.main(__doc__, SCHEMES, measure, read)

@@ -7,7 +7,7 @@ from qlinear.api import quantize_model
 from qlinear.hf import require_transformers
 from qlinear.kernels.scaled_mm import scaled_mm
 from qlinear.layers.experts import QuantExperts
-from qlinear.layers.linear import QuantLinear
+from qlinear.layers.linear import QuantLinear, set_batch_invariant
 from qlinear.plugins import register
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from qlinear.plugins.path_loading import disable as disable
     from qlinear.plugins.path_loading import enable as enable
 
-__all__ = ["QuantExperts", "QuantLinear", "quantize_model", "scaled_mm"]
+__all__ = ["QuantExperts", "QuantLinear", "quantize_model", "scaled_mm", "set_batch_invariant"]
 # These need transformers, which is optional and slow to import.
 _WITH_TRANSFORMERS = {
     "accelerate": "acceleration.model",

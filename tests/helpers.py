@@ -29,7 +29,7 @@ A8_SCHEMES = [name for name, scheme in SCHEMES.items() if scheme[3]]
 
 
 def runs_weight_only(scheme, device):
-    return SCHEMES[scheme][3] == "e4m3" and str(device) != "cpu" and not ops.describe_gpu(0).hopper
+    return SCHEMES[scheme][3] == "e4m3" and str(device) != "cpu" and not ops.describe_gpu(0).fp8
 
 
 def fake_quantize(x, kind, scope, input_scale=None, input_zero=0, symmetric_activations=True):
@@ -178,7 +178,7 @@ def every_instance(layer):
     for name, kernel in layer._kernels_by_name().items():
         by_instance.setdefault(kernel.instance, []).append(name)
     ends = dict.fromkeys(name for names in by_instance.values() for name in (names[0], names[-1]))
-    yield from _forcing(layer, ends or layer.available_kernels())
+    yield from _forcing(layer, [*ends, *_others(layer)])
 
 
 def every_family(layer):
@@ -187,7 +187,12 @@ def every_family(layer):
     for kernel in layer._kernels_by_name().values():
         by_family.setdefault(kernel.instance.family, []).append(kernel)
     names = [max(kernels, key=lambda kernel: kernel.splits).name for kernels in by_family.values()]
-    yield from _forcing(layer, names or layer.available_kernels())
+    yield from _forcing(layer, [*names, *_others(layer)])
+
+
+def _others(layer):
+    """The CPU's kernels, or the way through torch's product."""
+    return [name for name in layer.available_kernels() if name not in layer._kernels_by_name()]
 
 
 def _forcing(layer, names):

@@ -134,9 +134,9 @@ struct Quantizer {
   static constexpr float kWhole = 0x1.8p23f;
   __device__ float to_int8(float value) const { return fminf(fmaxf(value + zero, -128.0f), 127.0f) + kWhole; }
 
-  // Only the Hopper code quantizes to e4m3: elsewhere those schemes run weight-only.
+  // The sm_80 code never quantizes to e4m3: there, those schemes run weight-only.
   __device__ static __nv_fp8x2_storage_t to_e4m3(float2 values) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 890
     return __nv_cvt_float2_to_fp8x2(values, __NV_SATFINITE, __NV_E4M3);
 #else
     __trap();

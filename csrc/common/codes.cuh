@@ -57,7 +57,8 @@ struct Bytes : Words<8> {
   static constexpr int kBias = 128;
   static constexpr int kSecondShift = 0;
 
-  __device__ uint32_t word(int slice, int i) const { return words[(slice / 4 * 2 + i % 2) * 4 + slice % 4]; }
+  __device__ static int index(int slice, int i) { return (slice / 4 * 2 + i % 2) * 4 + slice % 4; }
+  __device__ uint32_t word(int slice, int i) const { return words[index(slice, i)]; }
 };
 
 template <bool kTiled_>

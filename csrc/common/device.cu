@@ -23,6 +23,7 @@ DeviceTraits query(int device) {
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, probe));
   traits.hopper = attributes.ptxVersion == 90;
+  traits.fp8 = attributes.ptxVersion >= 89;
   traits.clusters[0] = traits.sm_count;
   if (traits.hopper) {
     // A cluster lives inside one GPC, and GPC sizes differ from chip to chip, so only the driver knows.

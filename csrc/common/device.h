@@ -18,6 +18,7 @@ struct DeviceTraits {
   // Whether the sm_90a code is what runs. A Hopper card that compiles the sm_80 PTX instead has
   // neither wgmma nor the waits that make dependent launch safe.
   bool hopper;
+  bool fp8;                              // whether that code has the e4m3 instructions, as all but the sm_80 code do
   std::array<int, kMaxSplits> clusters;  // [size - 1]: how many run at once, at one CTA per SM
 
   // The shared memory that lets `residents` CTAs share an SM. The driver reserves 1 KiB for each.

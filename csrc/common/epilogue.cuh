@@ -60,12 +60,18 @@ class OutputWriter {
   __device__ void round(Pair<T> (&pairs)[2 * kOctets], int offset, const float4 (&sums)[kOctets],
                         float2 factors) const {
     if (problem_.x.scales.data == nullptr) {
-      finish(pairs, sums, factors, [](int) { return float2{1.0f, 1.0f}; });
+      round_scaled(pairs, sums, factors);
     } else {
       // The quantizer leaves room after the last token's scale.
       const auto* const scales = reinterpret_cast<const float2*>(problem_.x.scales.data + token_ + offset);
       finish(pairs, sums, factors, [&](int octet) { return scales[4 * octet]; });
     }
+  }
+
+  // The same for sums that have their tokens' scales already.
+  template <int kOctets>
+  __device__ void round_scaled(Pair<T> (&pairs)[2 * kOctets], const float4 (&sums)[kOctets], float2 factors) const {
+    finish(pairs, sums, factors, [](int) { return float2{1.0f, 1.0f}; });
   }
 
   // Of the tokens before `end`.

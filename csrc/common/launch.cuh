@@ -17,6 +17,12 @@ constexpr bool kHopperCode = true;
 constexpr bool kHopperCode = false;  // on the host too
 #endif
 
+#if __CUDA_ARCH__ >= 890
+constexpr bool kFp8Code = true;
+#else
+constexpr bool kFp8Code = false;
+#endif
+
 // Lets the next kernel of the stream start its set-up and its weight loads now.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -31,6 +31,7 @@ struct Choice {
 
 // `plan` lists "smallest_m instance warps splits residents" in rising order of M, with semicolons between.
 // One for experts counts pairs as M, and adds the four last numbers of a Choice.
+// A bar may end the list; ops/expanded.h reads what follows it.
 // Text, because torch.compile passes a string through untouched and the dispatcher copies it cheaply.
 Choice look_up(const std::string& plan, Signature signature, int m, const DeviceTraits& traits);
 

@@ -1,5 +1,6 @@
 // The ops of a single layer. Schemas are in qlinear/kernels/ops.py.
 #include "common/gather.h"
+#include "ops/expanded.h"
 #include "ops/problems.h"
 
 namespace qlinear {
@@ -31,7 +32,7 @@ Operand readable_input(Tensor& x, const MaybeTensor& columns, const Problem& pro
   if (!found) x = torch::stable::contiguous(x);
   const Operand input{x.const_data_ptr(), float_type(x.scalar_type()), m, k, found.value_or(k)};
   const bool aligned = (reinterpret_cast<uintptr_t>(input.data) | 2 * input.stride) % wanted_alignment(problem) == 0;
-  if (!columns && aligned && k % 8 == 0 && input.stride >= k) return input;
+  if (!columns && aligned && k % 8 == 0 && input.stride >= k && input.stride <= UINT_MAX) return input;
 
   const int width = columns ? round_up<int>(columns->numel(), 8) : round_up(k, kStepColumns);
   const int32_t* order = columns ? checked_data<int32_t>(columns, "columns", int64_t(width) * 4, device) : nullptr;
@@ -68,7 +69,8 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   const cudaStream_t stream = current_stream(device);
   const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, device_traits(device));
   problem.x = readable_input(x, columns, problem, device, stream);
-  multiply(problem, choice, x, device, stream);
+  if (expands(plan, problem)) multiply_expanded(problem, layout.weight_type, x, device, stream);
+  else multiply(problem, choice, x, device, stream);
   return y;
 }
 
@@ -93,11 +95,11 @@ Tensor scaled_mm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const 
   return y;
 }
 
-// [SMs, shared bytes, Hopper code, clusters of 1, ..., clusters of 8]
+// [SMs, shared bytes, Hopper code, FP8 code, clusters of 1, ..., clusters of 8]
 std::vector<int64_t> describe_gpu(int64_t device) {
   const DeviceGuard guard(device);
   const DeviceTraits& traits = device_traits(device);
-  std::vector<int64_t> description{traits.sm_count, traits.shared_bytes, traits.hopper};
+  std::vector<int64_t> description{traits.sm_count, traits.shared_bytes, traits.hopper, traits.fp8};
   description.insert(description.end(), traits.clusters.begin(), traits.clusters.end());
   return description;
 }
@@ -105,8 +107,8 @@ std::vector<int64_t> describe_gpu(int64_t device) {
 // [stages, shared bytes] that `linear` would launch with, on a GPU as describe_gpu gives it. It needs no GPU.
 std::vector<int64_t> rehearse(const std::string& layout_text, int64_t m, const std::string& plan,
                               const std::vector<int64_t>& gpu) {
-  require(gpu.size() >= 3, "malformed description of a GPU");
-  const DeviceTraits traits{int(gpu[0]), int(gpu[1]), gpu[2] != 0};
+  require(gpu.size() >= 4, "malformed description of a GPU");
+  const DeviceTraits traits{int(gpu[0]), int(gpu[1]), gpu[2] != 0, gpu[3] != 0};
   const Layout layout(layout_text);
   Problem problem = sized_problem(m, layout.n, layout.k, std::nullopt, /*device=*/-1);
   if (layout.tiled) problem.tiled = sized_weight(layout);

@@ -40,9 +40,9 @@ struct Layout {
            is_float(scale_type);
   }
 
-  // Only Hopper has a kernel for e4m3 activations. Elsewhere they stay 16-bit, and the layer has said so.
+  // Where no kernel takes e4m3 activations, they stay 16-bit, and the layer has said so.
   ActivationRule rule_on(const DeviceTraits& traits) const {
-    return rule.type != DType::kE4m3 || traits.hopper ? rule : ActivationRule{};
+    return rule.type != DType::kE4m3 || traits.fp8 ? rule : ActivationRule{};
   }
 };
 

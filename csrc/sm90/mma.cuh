@@ -4,12 +4,10 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
-#include "common/codes.cuh"
+#include "common/mma.cuh"
 #include "sm90/tma.cuh"
 
 namespace qlinear::hopper {
-
-using e4m3 = cute::float_e4m3_t;
 
 // Names a K-major tile with the 128-byte swizzle, as TMA writes it. Adding bytes / 16 moves the start,
 // which is cheapest before the address is widened.

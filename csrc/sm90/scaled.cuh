@@ -3,6 +3,7 @@
 // One operand supplies the tile's rows (wgmma's A, 16 for each warp) and the other its columns (B). Swapped,
 // the weights are the rows, so tokens pad to 8 rather than 64; unswapped, the tokens are,
 // so a block of weights has one scale for a whole tile and scaling costs one instruction per sum.
+// Either way scales are applied in the same order, so both give the same bits.
 #pragma once
 
 #include <numeric>
@@ -123,8 +124,13 @@ struct Scaled {
     }
 
     __device__ void add(float4& total, float4 part, int octet) const {
-      if constexpr (kSwapped) scale_tokens(part, by_column[octet]);
-      accumulate(total, part, by_row[kSwapped ? 0 : octet * 8 / kRun]);
+      if constexpr (kSwapped) {
+        const float2 rows = by_row[0], columns = by_column[octet];
+        total = {fmaf(part.x, rows.x * columns.x, total.x), fmaf(part.y, rows.x * columns.y, total.y),
+                 fmaf(part.z, rows.y * columns.x, total.z), fmaf(part.w, rows.y * columns.y, total.w)};
+      } else {
+        accumulate(total, part, by_row[octet * 8 / kRun]);
+      }
     }
   };
 
@@ -181,8 +187,9 @@ struct Scaled {
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
           float4& four = sums[pass][octet];
+          if (kSwapped && !columns_vary) scale_tokens(four, scales.of_columns(octet));
           four = {four.x * by_row.x, four.y * by_row.x, four.z * by_row.y, four.w * by_row.y};
-          if (!columns_vary) scale_tokens(four, scales.of_columns(octet));
+          if (!kSwapped && !columns_vary) scale_tokens(four, scales.of_columns(octet));
         }
       }
     }
@@ -234,9 +241,6 @@ struct Scaled {
                             scales_offset(launch.warps) + (kColumns + tile_rows) * sizeof(float));
   }
 };
-
-template <typename Codes>
-using TensorCoreType = std::conditional_t<std::is_same_v<Codes, PlainE4m3>, e4m3, int8_t>;
 
 template <typename Out, typename Codes, int kTokens, int kMaxWarps>
 constexpr Entry swapped() {

@@ -5,7 +5,7 @@
 // For 160 tokens. It slows the compiler, so the other families go without.
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 
-#include "sm90/dequantize.cuh"
+#include "common/dequantize.cuh"
 #include "sm90/tiled.cuh"
 
 namespace qlinear::hopper {
@@ -134,37 +134,34 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
   }
 };
 
-// Narrow tiles cannot hide the branches that look for a new group, so there the usual weights get a loop without them.
 template <typename Dequantizer, int kTokens, int kMaxWarps>
 void launch_by_groups(const Problem& problem, const Launch& launch) {
-  if constexpr (kTokens <= 96 && std::is_same_v<typename Dequantizer::Codes, Int4>) {
-    if (problem.tiled.groups_per_step == 1)
-      return Wgmma16<Dequantizer, /*kGroups=*/1, kTokens, kMaxWarps>::launch(problem, launch);
+  using T = typename Dequantizer::Element;
+  using Codes = typename Dequantizer::Codes;
+  if constexpr (kIsFp4<Codes>) {
+    Wgmma16<Dequantizer, Codes::kRecords, kTokens, kMaxWarps>::launch(problem, launch);
+  } else {
+    // Narrow tiles cannot hide the branches that look for a new group, so there the usual weights get a loop without.
+    constexpr bool kIsUsual =
+        std::is_same_v<Dequantizer, FoldedScale<Int4>> || std::is_same_v<Dequantizer, NativeScale<T, Int4>>;
+    if constexpr (kTokens <= 96 && kIsUsual) {
+      if (problem.tiled.groups_per_step == 1)
+        return Wgmma16<Dequantizer, /*kGroups=*/1, kTokens, kMaxWarps>::launch(problem, launch);
+    }
+    Wgmma16<Dequantizer, kAnyGroups, kTokens, kMaxWarps>::launch(problem, launch);
   }
-  Wgmma16<Dequantizer, kAnyGroups, kTokens, kMaxWarps>::launch(problem, launch);
 }
 
 template <typename T, typename Codes, int kTokens, int kMaxWarps>
 void launch_wgmma16(const Problem& problem, const Launch& launch) {
-  const TiledWeight& weight = problem.tiled;
-  if constexpr (std::is_same_v<Codes, Int4>) {
-    if (is_float(weight.zero_type))
-      return Wgmma16<FloatZero<T, Codes>, kAnyGroups, kTokens, kMaxWarps>::launch(problem, launch);
-  }
-  if (weight.scale_type != kDTypeOf<T>)
-    return Wgmma16<SplitScale<T, Codes>, kAnyGroups, kTokens, kMaxWarps>::launch(problem, launch);
-  if constexpr (kIsBf16<T>) {
-    if (weight.zero_type == DType::kNone)
-      return launch_by_groups<FoldedScale<Codes>, kTokens, kMaxWarps>(problem, launch);
-  }
-  launch_by_groups<NativeScale<T, Codes>, kTokens, kMaxWarps>(problem, launch);
+  with_dequantizer<T, Codes>(problem.tiled, [&](auto* kind) {
+    launch_by_groups<std::remove_pointer_t<decltype(kind)>, kTokens, kMaxWarps>(problem, launch);
+  });
 }
 
 template <typename T, typename Codes, int kTokens, int kMaxWarps>
 constexpr Entry wgmma16() {
-  if constexpr (kIsFp4<Codes>)
-    return {Wgmma16<ExactScale<T, Codes>, Codes::kRecords, kTokens, kMaxWarps>::launch, Form::kWide};
-  else return {launch_wgmma16<T, Codes, kTokens, kMaxWarps>, Form::kWide};
+  return {launch_wgmma16<T, Codes, kTokens, kMaxWarps>, Form::kWide};
 }
 
 }  // namespace qlinear::hopper

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qlinear.kernels import expert_plans, plan
+from qlinear.kernels import expansion, expert_plans, plan
 from qlinear.kernels.catalog import Gpu, shape_of
 from qlinear.kernels.heuristic import choose_kernels
 from qlinear.kernels.layout import SCOPES
@@ -35,8 +35,13 @@ def layer_rows(
         if isinstance(module, QuantExperts):
             yield from _expert_rows(model, name, waiting, gpu, batches, notices)
         elif one := waiting.get(name):
-            ranges = choose_kernels(gpu, shape_of(one.layer.packed.layout, one.layer.packed.width, gpu))
-            yield [name, *_describe(one.layer), mebibytes(one.size), *(plan.look_up(ranges, m).name for m in batches)]
+            yield [name, *_describe(one.layer), mebibytes(one.size), *_kernel_names(one.layer, gpu, batches)]
+
+
+def _kernel_names(layer: PackedLayer, gpu: Gpu, batches: Sequence[int]) -> list[str]:
+    shape = shape_of(layer.packed.layout, layer.packed.width, gpu)
+    ranges, expands_from = choose_kernels(gpu, shape), expansion.smallest_m(gpu, layer.packed.layout, shape)
+    return [expansion.NAME if expands_from and m >= expands_from else plan.look_up(ranges, m).name for m in batches]
 
 
 def _expert_rows(

@@ -28,7 +28,7 @@ from qlinear.hf.config import checked_class, empty_model, generation_config, mod
 from qlinear.hf.match import RECOMPUTED, Match
 from qlinear.hf.quantizer import QuantizationConfig, Request
 from qlinear.hf.survey import survey_of
-from qlinear.layers.linear import has_quantized_layers
+from qlinear.layers.linear import has_quantized_layers, set_batch_invariant
 from qlinear.models.rules import Patterns
 from qlinear.scheme import OPTIONS, presets
 
@@ -40,6 +40,7 @@ def from_pretrained(
     skip: Patterns = (),
     include: Patterns = (),
     model_class: type | str | None = None,
+    batch_invariant: bool = False,
     **keywords: Any,
 ) -> Any:
     """Loads a transformers model with its quantized weights packed, one layer at a time.
@@ -52,6 +53,7 @@ def from_pretrained(
         skip: modules of a float checkpoint to leave float, as in `quantize_model`.
         include: those to quantize beside the blocks, such as "lm_head".
         model_class: such as AutoModelForCausalLM, or its name. Default: the class that the config names.
+        batch_invariant: whether a row's bits from the quantized layers must not depend on the other rows.
         keywords: the scheme's options, such as `group_size`; the rest, such as `device_map` or
             `distributed_config`, go to transformers.
 
@@ -70,6 +72,7 @@ def from_pretrained(
             wants_info,
             quantization_config=wanted,
             model_class=model_class,
+            batch_invariant=batch_invariant,
             trust_remote_code=trusted,
             **keywords,
         )
@@ -109,6 +112,7 @@ def from_pretrained(
     if trusted and model.can_generate() and checkpoint.fetch("custom_generate/generate.py"):
         own = model.load_custom_generate(checkpoint.name, trust_remote_code=True, **hub)
         model.generate = functools.partial(own, model=model)
+    set_batch_invariant(model, batch_invariant)
     if not has_quantized_layers(model):
         for part in model.modules():
             if hasattr(part, "hf_quantizer"):

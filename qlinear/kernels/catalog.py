@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from qlinear.kernels.families import FAMILIES, Kernel, Shape
+from qlinear.kernels.families import FAMILIES, LOCKSTEP, Kernel, Shape
 from qlinear.kernels.instances import CODES, INSTANCES, Instance
 from qlinear.kernels.layout import Layout
 from qlinear.kernels.tiling import STEP, STRIP
@@ -16,23 +16,32 @@ RESERVED_BYTES = 1024  # of shared memory, which the driver adds to every CTA
 class Gpu(NamedTuple):
     sm_count: int
     shared_bytes: int  # the most that one CTA may use
-    hopper: bool  # whether the sm_90a code runs
+    architecture: str  # of the code that runs on it: "80", "89" or "90a"
     clusters: tuple[int, ...]  # [size - 1]: how many clusters run at once, at one CTA per SM
+    capability: tuple[int, int]
+
+    @property
+    def hopper(self) -> bool:
+        return self.architecture == "90a"
+
+    @property
+    def fp8(self) -> bool:
+        return self.architecture != "80"
 
 
-H100 = Gpu(132, 232448, hopper=True, clusters=(132, 66, 39, 30, 22, 17, 15, 15))  # SXM; for planning without a GPU
+H100 = Gpu(132, 232448, "90a", (132, 66, 39, 30, 22, 17, 15, 15), (9, 0))  # SXM; for planning without a GPU
 
 
 @functools.lru_cache(maxsize=4096)
 def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
     """`columns` is K, or more where act-order pads it."""
-    if layout.inputs is Number.E4M3 and not gpu.hopper:
+    if layout.inputs is Number.E4M3 and not gpu.fp8:
         layout = layout._replace(input_type=0)
     instances = tuple(
         instance
         for instance in INSTANCES
         if CODES[instance.codes] == (layout.weights, layout.tiled)
-        and ("90a" if gpu.hopper else "80") in FAMILIES[instance.family].architectures
+        and gpu.architecture in FAMILIES[instance.family].architectures
         and FAMILIES[instance.family].accepts(layout, instance)
     )
     groups = max(1, STEP // layout.group_size)
@@ -52,9 +61,9 @@ def footprint(kernel: Kernel, gpu: Gpu, shape: Shape, m: int) -> Footprint:
     """Follows the launchers, which a test compares it with, and the kernels' launch bounds."""
     ring, whole = kernel.family.skeleton.ring(kernel, shape, m), gpu.shared_bytes + RESERVED_BYTES
     budget = whole // kernel.residents - RESERVED_BYTES - ring.left_free - ring.fixed
-    stages = max(2, min(ring.most_stages, budget // ring.stage))
+    stages = max(ring.fewest_stages, min(ring.most_stages, budget // ring.stage))
     shared_bytes = stages * ring.stage + ring.fixed
-    halved = gpu.hopper and kernel.family.halves_registers(kernel.instance, shape)
+    halved = kernel.family.halves_registers(kernel.instance, shape, gpu.hopper)
     by_registers = max(kernel.instance.warps) * (2 if halved else 1) // kernel.warps
     return Footprint(stages, shared_bytes, min(by_registers, whole // (shared_bytes + RESERVED_BYTES)))
 
@@ -76,6 +85,8 @@ def _launch_shapes(instance: Instance) -> Iterator[Kernel]:
     for warps in instance.warps:
         for splits in FAMILIES[instance.family].skeleton.splits:
             shared = Kernel(instance, warps, splits, residents=2)
-            if shared.tokens <= 64:
+            has_fixed_depth = shared.family.skeleton is LOCKSTEP
+            if shared.tokens <= 64 or has_fixed_depth:
                 yield shared  # first, so that it wins a tie
-            yield shared._replace(residents=1)
+            if not has_fixed_depth:
+                yield shared._replace(residents=1)

@@ -27,11 +27,11 @@ def _load_library() -> bool:
 HAS_KERNELS = _load_library()  # at once, since an exported program calls the op without building a layer
 
 
-def plan_for(forced: str | None = None) -> str:
+def plan_for(forced: str | None = None, invariant: bool = False) -> str:
     """What csrc/cpu/linear.cpp reads. Empty for the reference."""
     if forced == REFERENCE or not HAS_KERNELS:
         return ""
-    return f"{MOST_DIRECT_TOKENS.get(forced, MOST_DIRECT_TOKENS[None])} {ALLOWS_AVX2:d}"
+    return f"{MOST_DIRECT_TOKENS.get(DIRECT if invariant else forced, MOST_DIRECT_TOKENS[None])} {ALLOWS_AVX2:d}"
 
 
 def kernel_for(tokens: int, dtype: torch.dtype | None, plan: str) -> str:
@@ -40,16 +40,16 @@ def kernel_for(tokens: int, dtype: torch.dtype | None, plan: str) -> str:
     return DIRECT if tokens <= int(plan.split()[0]) else GEMM
 
 
-def linear(x: Tensor, packed: PackedWeight, bias: None) -> Tensor:
+def linear(x: Tensor, packed: PackedWeight, bias: None, invariant: bool) -> Tensor:
     """For a weight that is no layer's own."""
-    if x.dtype is torch.float64 or not (plan := plan_for()):
-        return by_reference(x, packed, bias)
+    if x.dtype is torch.float64 or not (plan := plan_for(invariant=invariant)):
+        return by_reference(x, packed, bias, invariant)
     return ops.linear(x, *packed[:-1], bias, packed.layout.as_text(), plan)  # type: ignore[no-any-return]
 
 
-def by_reference(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
+def by_reference(x: Tensor, packed: PackedWeight, bias: Tensor | None, invariant: bool) -> Tensor:
     _report_if_missing()
-    return reference.linear(x, packed, bias)
+    return reference.linear(x, packed, bias, invariant)
 
 
 @torch.compiler.assume_constant_result  # so that it runs while tracing, where a warning would break the graph

@@ -7,15 +7,17 @@ from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
-from qlinear.kernels import plan
+from qlinear.kernels import plan, portable_costs
 from qlinear.kernels.catalog import Gpu, footprint, shape_of, usable_kernels
-from qlinear.kernels.families import Kernel, Shape
-from qlinear.kernels.heuristic import TERMS
+from qlinear.kernels.families import LOCKSTEP, Kernel, Shape
+from qlinear.kernels.invariance import best_order
 from qlinear.kernels.layout import Layout
+from qlinear.kernels.portable_costs import TERMS, overlapped
 from qlinear.kernels.tiling import STRIP
 
 # Counts of pairs of a token and one of its experts. The choice can change just above each.
 BREAKPOINTS = (1, 2, 3, *(size << shift for shift in range(16) for size in (4, 5, 6, 7)))
+USUAL_PAIRS = (8, 64, 256, 1024, 4096, 32768)
 
 OUTBOX_ROWS = 32  # which a wide tile may write at a time, so an expert's rows must start at a multiple of it
 
@@ -142,9 +144,7 @@ def estimate(kernel: Kernel, gpu: Gpu, load: Load, costs: Mapping[str, float] = 
     elif family.skeleton.persistent and rounds > together:
         rounds = rounds + (together * turns - rounds) * costs["pairing"]
 
-    def concurrent(*times: float, sharpness: float = costs["overlap"]) -> float:
-        return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
-
+    concurrent = functools.partial(overlapped, sharpness=costs["overlap"])
     per_mb = costs["dram_per_mb"]
     if family.skeleton.persistent:
         work = units * concurrent(unit, octets * octet)
@@ -166,13 +166,28 @@ def estimate(kernel: Kernel, gpu: Gpu, load: Load, costs: Mapping[str, float] = 
     return start + extra + cold + concurrent(dram, busy, sharpness=costs["dram_overlap"])
 
 
+def _portable_estimate(kernel: Kernel, gpu: Gpu, load: Load) -> float:
+    token_tiles = load.token_tiles(kernel.tokens)
+    tiles, rows = token_tiles * kernel.tiles(load.shape, 1), min(kernel.tokens, load.pairs / token_tiles)
+    return portable_costs.estimate_tiles(kernel, gpu, load.shape, tiles, rows, load.touched)
+
+
 @functools.cache
-def choose_kernels(gpu: Gpu, shape: Shape, experts: int) -> tuple[tuple[int, Kernel], ...]:
+def choose_kernels(gpu: Gpu, shape: Shape, experts: int, invariant: bool = False) -> tuple[tuple[int, Kernel], ...]:
     """(fewest pairs, kernel), in rising order of pairs. `shape` is one expert's."""
+    kernels = routable_kernels(gpu, shape)
+    is_portable = not gpu.hopper or any(kernel.family.skeleton is LOCKSTEP for kernel in kernels)
+
+    def time(kernel: Kernel, pairs: int) -> float:
+        return (_portable_estimate if is_portable else estimate)(kernel, gpu, Load(shape, experts, pairs))
+
+    if invariant:  # the worst routing has too many tiles to split K
+        order = best_order((kernel for kernel in kernels if kernel.splits == 1), USUAL_PAIRS, time)
+        kernels = [kernel for kernel in kernels if kernel.order == order]
     ranges: list[tuple[int, Kernel]] = []
     for below, pairs in zip((0, *BREAKPOINTS), BREAKPOINTS, strict=False):
-        load = Load(shape, experts, pairs)
-        best = min(contenders(gpu, load), key=lambda kernel: estimate(kernel, gpu, load))
+        candidates = kernels if invariant else contenders(gpu, Load(shape, experts, pairs))
+        best = min(candidates, key=functools.partial(time, pairs=pairs))
         if not ranges or ranges[-1][1] != best:
             ranges.append((below + 1, best))
     return tuple(ranges)
@@ -196,10 +211,10 @@ def most_direct_pairs(gpu: Gpu, outlines: Sequence[Outline], experts: int) -> in
     return max(itertools.takewhile(pays, range(1, MOST_DIRECT_PAIRS + 1)), default=0)
 
 
-def kernel_names(gpu: Gpu, outlines: Sequence[Outline], experts: int, pairs: int) -> list[str]:
-    if pairs <= most_direct_pairs(gpu, outlines, experts):
+def kernel_names(gpu: Gpu, outlines: Sequence[Outline], experts: int, pairs: int, invariant: bool = False) -> list[str]:
+    if not invariant and pairs <= most_direct_pairs(gpu, outlines, experts):
         return ["direct"] * len(outlines)
-    return [plan.look_up(choose_kernels(gpu, one.shape(gpu), experts), pairs).name for one in outlines]
+    return [plan.look_up(choose_kernels(gpu, one.shape(gpu), experts, invariant), pairs).name for one in outlines]
 
 
 def encode(ranges: plan.Ranges) -> str:

@@ -1,6 +1,8 @@
 """The ops for a block of experts: their gate, schemas and reference. csrc/experts/steps.h has the steps."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from qlinear.kernels import cpu, reference
 from qlinear.kernels.layout import Layout, PackedWeight
 
 MOST_EXPERTS = 1024
+INVARIANT = "invariant"  # in place of a plan, where no GPU kernel runs
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # numbered as in csrc/experts/steps.h
 
 
@@ -76,13 +79,13 @@ whole_block = torch.ops.qlinear.experts.default
 
 def _products(rows: Tensor, experts: Tensor, count: int, *arguments: Any) -> Tensor:
     """Of each row with its expert's weight, or zeros. Like the kernels, it rounds to the rows' type before the bias."""
-    *buffers, bias, layout, _ = arguments
+    *buffers, bias, layout, plan = arguments
     joined = PackedWeight._make([*buffers, Layout.from_text(layout)])
     linear = cpu.linear if rows.is_cpu else reference.linear
     products = _widened(rows.new_zeros(len(rows), joined.layout.n // count))
     for expert in experts[(experts >= 0) & (experts < count)].unique().tolist():
         own = experts == expert
-        y = linear(rows[own], expert_weight(joined, count, expert), None)
+        y = linear(rows[own], expert_weight(joined, count, expert), None, plan == INVARIANT)
         products[own] = _widened(y) + (0 if bias is None else bias.view(count, -1)[expert])
     return products
 
@@ -98,11 +101,23 @@ def whole_block_in_torch(x: Tensor, index: Tensor, weights: Tensor, *arguments: 
     factors = _widened(weights.where((index >= 0) & (index < count), 0))[..., None]
     rows = (x[:, None] * factors).to(x.dtype).flatten(0, 1) if weighs_inputs else x.repeat_interleave(index.shape[1], 0)
     halves = _products(rows, index.flatten(), count, *up).chunk(2 if is_gated else 1, 1)
-    inner = Gate(ACTIVATIONS[activation], *numbers)(*(half[:, : Layout.from_text(down[6]).k] for half in halves))
-    terms: Tensor = _products(inner.to(x.dtype), index.flatten(), count, *down)[:, : x.shape[1]].unflatten(
-        0, index.shape
-    )
-    return (terms if weighs_inputs else terms * factors).sum(1).to(x.dtype)
+    gate, invariant = Gate(ACTIVATIONS[activation], *numbers), up[-1] == INVARIANT
+    inner = gated(gate, [half[:, : Layout.from_text(down[6]).k] for half in halves], invariant)
+    products = _products(inner.to(x.dtype), index.flatten(), count, *down)[:, : x.shape[1]]
+    terms = torch.unflatten(products, 0, index.shape)
+    return added_up(terms if weighs_inputs else terms * factors, invariant).to(x.dtype)
+
+
+def gated(gate: Callable[..., Tensor], products: Sequence[Tensor], invariant: bool) -> Tensor:
+    """On a CPU, the last bit of an activation depends on whether its element falls into a whole vector."""
+    if invariant and products[0].is_cpu and len(products[0]):
+        return torch.cat([gate(*rows) for rows in zip(*(part.split(1) for part in products), strict=True)])
+    return gate(*products)
+
+
+def added_up(terms: Tensor, invariant: bool) -> Tensor:
+    """Over each token's experts. The order of torch's own sum depends on the count of tokens."""
+    return functools.reduce(torch.add, _widened(terms).unbind(1)) if invariant else terms.sum(1)
 
 
 def _fake_routed_linear(x: Tensor, index: Tensor, *arguments: Any) -> Tensor:

@@ -10,6 +10,8 @@ from qlinear.number_types import Number
 
 QUANTIZER_ROOM = 4800  # bytes, as in csrc/sm90/pipeline.cuh
 
+Order = tuple[str, int]  # in which a kernel adds up: a family's, and in how many parts of K
+
 
 class Shape(NamedTuple):
     """A packed weight, as far as the choice of kernel depends on it."""
@@ -45,10 +47,16 @@ class Kernel(NamedTuple):
         return tokens if self.family.swaps else tokens * self.warps // max(self.instance.warps)
 
     @property
+    def order(self) -> Order:
+        """Kernels that agree in this give a row the same bits, since they add up its terms in the same order."""
+        parts = self.warps if self.family.skeleton is STREAMING else self.splits
+        return self.family.sums_like or self.instance.family, parts
+
+    @property
     def name(self) -> str:
         """Such as stream-32x8-w8 or wgmma16-128x64-k4-solo; docs/kernels.md explains the parts."""
         name = f"{self.instance.family}-{self.strips * STRIP}x{self.tokens}"
-        name += f"-w{self.warps}" * (not self.family.skeleton.persistent) + f"-k{self.splits}" * (self.splits > 1)
+        name += f"-w{self.warps}" * (self.family.skeleton is STREAMING) + f"-k{self.splits}" * (self.splits > 1)
         return name + "-solo" * (self.residents == 1)
 
     @property
@@ -72,6 +80,7 @@ class Ring(NamedTuple):
     most_stages: int
     fixed: int
     left_free: int = 0
+    fewest_stages: int = 2
 
 
 def _warp_rings(kernel: Kernel, shape: Shape, m: int) -> Ring:
@@ -90,6 +99,14 @@ def _shared_ring(kernel: Kernel, shape: Shape, m: int) -> Ring:
     return Ring(-(-stage // 1024) * 1024, 16, inbox + scratch + 264, room)
 
 
+def _lockstep_ring(kernel: Kernel, shape: Shape, m: int) -> Ring:
+    """Its depth is fixed, by the GPUs with the least shared memory."""
+    inputs = kernel.tokens * kernel.family.x_bytes + (not shape.tiled) * -(-kernel.tokens // 32) * 128
+    usual = inputs + kernel.strips * (STRIP * STEP * CODES[kernel.instance.codes][0].bits // 8 + 128)
+    stages = max(2, min(6, (99 << 10) // usual))
+    return Ring(-(-(inputs + kernel.strips * shape.block_bytes) // 128) * 128, stages, 0, fewest_stages=stages)
+
+
 class Skeleton(NamedTuple):
     """The launcher and main loop that several families share."""
 
@@ -100,27 +117,41 @@ class Skeleton(NamedTuple):
 
 
 STREAMING = Skeleton("stream", _warp_rings, splits=(1,), persistent=False)
+LOCKSTEP = Skeleton("lockstep", _lockstep_ring, splits=(1,), persistent=False)
 PIPELINE = Skeleton("hopper", _shared_ring, splits=(1, 2, 3, 4, 6, 8), persistent=True)
 
 
 class Family(NamedTuple):
     header: str  # in csrc. It has a function of the family's name, which takes an instance's sizes
-    architectures: tuple[str, ...]
+    architectures: tuple[str, ...]  # the values of Gpu.architecture that use it
     skeleton: Skeleton
-    costs: str  # the prefix of its entries in heuristic.COSTS, where {} stands for the type of x
+    costs: str  # the prefix of its constants in the cost models, where {} stands for the type of x
     x_bytes: int  # of one token and step, as it reads them
     accepts: Callable[[Layout, Instance], bool]  # among the weights that have the instance's codes
     has_outbox: Callable[[Instance], bool] = lambda _: False
     granule: Callable[[Instance], int] = lambda _: 0  # where it has narrower main loops for tiles that are not full
-    halves_registers: Callable[[Instance, Shape], bool] = lambda *_: False  # on Hopper, so that two CTAs always fit
+    halves_registers: Callable[[Instance, Shape, bool], bool] = lambda *_: False  # so that two CTAs fit; on Hopper?
     swaps: bool = True  # whether the weight is the A operand. If not, its warps divide the tokens
     quantizes: bool = False  # x itself, without a kernel before it
+    sums_like: str | None = None  # another family, whose bits it gives
+
+    @property
+    def has_fp8_code(self) -> bool:
+        return self.quantizes or self.x_bytes == STEP
+
+
+def _takes_bytes(layout: Layout, smallest_group: int) -> bool:
+    """Whether an int4 weight can go to the 8-bit tensor cores."""
+    symmetric = layout.inputs is not None and not layout.asymmetric
+    return symmetric and layout.group_size >= smallest_group and layout.zeros in (None, Number.INT4)
 
 
 def _wgmma8_accepts(layout: Layout, instance: Instance) -> bool:
-    smallest_group = STEP // 2 if layout.inputs is Number.E4M3 and instance.tokens > 64 else STEP
-    symmetric = layout.inputs is not None and not layout.asymmetric
-    return symmetric and layout.group_size >= smallest_group and layout.zeros in (None, Number.INT4)
+    return _takes_bytes(layout, STEP // 2 if layout.inputs is Number.E4M3 and instance.tokens > 64 else STEP)
+
+
+def _is_small(instance: Instance, *_: object) -> bool:
+    return instance.warps == (4,) or instance.channels == 8 * STRIP
 
 
 def _unswapped_accepts(layout: Layout, _: Instance) -> bool:
@@ -129,20 +160,33 @@ def _unswapped_accepts(layout: Layout, _: Instance) -> bool:
     return layout.inputs is not None and whole_tiles
 
 
-EVERYWHERE, HOPPER = ("80", "90a"), ("90a",)
+OFF_HOPPER, HOPPER = ("80", "89"), ("90a",)
+EVERYWHERE = OFF_HOPPER + HOPPER
 # fmt: off
 FAMILIES = {
     "stream": Family(
         "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256,
         accepts=lambda layout, _: not (layout.inputs and SCOPES[layout.scope] == "group"),
-        halves_registers=lambda one, shape: (
-            one.tokens <= 8 and one.channels <= 32
+        halves_registers=lambda one, shape, on_hopper: (
+            on_hopper and one.tokens <= 8 and one.channels <= 32
             and (CODES[one.codes][0].is_fp4 or (one.codes == "Int4" and shape.groups == 1))
         ),
     ),
     "fused": Family(
         "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256, quantizes=True,
         accepts=lambda layout, _: layout.inputs is not None and SCOPES[layout.scope] != "tensor",
+    ),
+    "mma16": Family(
+        "sm80/mma16.cuh", OFF_HOPPER, LOCKSTEP, "mma16", x_bytes=256,
+        accepts=lambda *_: True, halves_registers=_is_small,
+    ),
+    "widened": Family(
+        "sm80/mma16.cuh", EVERYWHERE, LOCKSTEP, "widened", x_bytes=256,
+        accepts=lambda layout, _: layout.inputs is None, halves_registers=_is_small,
+    ),
+    "mma8": Family(
+        "sm80/mma8.cuh", OFF_HOPPER, LOCKSTEP, "mma8", x_bytes=128, halves_registers=_is_small,
+        accepts=lambda layout, _: _takes_bytes(layout, STEP // 2) if layout.tiled else layout.inputs is not None,
     ),
     "wgmma16": Family(
         "sm90/wgmma16.cuh", HOPPER, PIPELINE, "wgmma16", x_bytes=256,
@@ -158,7 +202,7 @@ FAMILIES = {
         accepts=lambda layout, _: layout.inputs is not None,
     ),
     "unswapped": Family(
-        "sm90/scaled.cuh", HOPPER, PIPELINE, "unswapped", x_bytes=128, swaps=False,
+        "sm90/scaled.cuh", HOPPER, PIPELINE, "unswapped", x_bytes=128, swaps=False, sums_like="swapped",
         accepts=_unswapped_accepts, has_outbox=lambda one: one.channels >= 96,
     ),
 }

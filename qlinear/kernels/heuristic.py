@@ -1,54 +1,18 @@
 """Picks a kernel from the GPU, the weight's shape and M, with a small model of where the time goes."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Sequence
 from enum import Enum
 
-from qlinear.kernels.catalog import Gpu, footprint, usable_kernels
-from qlinear.kernels.families import STREAMING, Kernel, Shape
-from qlinear.kernels.tiling import STEP, STRIP
+from qlinear.kernels import hopper_costs, portable_costs
+from qlinear.kernels.catalog import Gpu, usable_kernels
+from qlinear.kernels.families import LOCKSTEP, Kernel, Order, Shape
+from qlinear.kernels.invariance import best_order
 
 # The choice can change just above each of these values of M. The last one's choice holds for any larger M.
 BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049, 64), *range(2176, 8193, 128))
+USUAL_BATCHES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 
-# In microseconds, as `evals/tune.py` fits them to an H100. Each family has the latency of a call and of a step, the
-# work for a unit (16 rows of a tile by one step), and the same for each 8 columns.
-TERMS = ("start", "step", "unit", "octet")
-FAMILY_COSTS = {
-    "stream": (0.00961, 0.283, 0.0127, 0.0138),
-    "wgmma16": (1.64, 0.168, 0.0236, 0.00208),
-    "wgmma8_e4m3": (1.31, 0.15, 0.023, 0.00126),
-    "wgmma8_int8": (1.28, 0.134, 0.0135, 0.00179),
-    "swapped": (1.15, 0.0391, 0.0286, 0.0042),
-    "unswapped": (1.34, 0.13, 0.0002, 0.00182),
-}
-COSTS = {
-    "dram_per_mb": 0.237,
-    "plain_per_mb": 0.0883,  # what a streaming kernel adds to gather a row-major weight
-    "l2_per_kb": 0.00404,  # into one SM
-    "reread_per_mb": 0.0449,  # of weights that several tiles of tokens read, and so must stay in L2
-    "overlap": 1.53,  # how sharply the slower of an SM's concurrent activities hides the faster
-    "dram_overlap": 2.94,  # the same, between the SMs and memory
-    "cold_start": 0.334,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.664,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "deep_ring": 0.572,  # of a ring of 100 kB per SM, without a quantizer before it; it grows with the square
-    "quantized_ring": 0.79,  # the same after a quantizer, where it grows in proportion
-    "two_stages": 0.26,  # share of its time that a Hopper kernel stalls with so short a ring
-    "consumer": 0.00642,  # setting up one warp of a Hopper kernel
-    "store": 0.0178,  # per 16 x 8 sums
-    "exchange": 0.0295,  # and what they add by crossing a cluster
-    "rank": 0.104,  # launching each CTA of a cluster, and waiting for it
-    "warp": 0.0458,  # setting up one warp of a streaming kernel, and adding its sums
-    "stage": 0.522,  # filling one stage of its rings
-    "wave": 0.682,  # replacing its CTAs with the next
-    "quantize": 0.576,  # a separate kernel for the activations
-    "quantize_warp": 0.0243,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused_piece": 0.475,  # the latency of quantizing two steps of a token in the GEMM instead
-    "fused_warp": 0.0263,  # and the work of it
-} | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
-# In a decode step of `accelerate`, a small kernel runs before each layer. Memory idles meanwhile, unless a ring is
-# being filled, and a streaming kernel fills only one stage that early.
-CHAINED_COSTS = COSTS | {"stream_start": 2.0}
 # The norm of a few tokens waits behind the next layer's ring on any SM that it shares. So it pays to leave some free.
 FULL_GPU_COST, FULL_SHARE, FEW_TOKENS = 1.5, 0.8, 16
 
@@ -59,27 +23,39 @@ class Setting(Enum):
     ALONE, CHAINED, BEFORE_NORM = range(3)
 
 
+def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, setting: Setting = Setting.ALONE) -> float:
+    """Microseconds for one call."""
+    if not gpu.hopper or kernel.family.skeleton is LOCKSTEP:
+        return portable_costs.estimate(kernel, gpu, shape, m)
+    if setting is Setting.ALONE or shape.quantizes_to is not None:  # a quantizer is a small kernel already
+        return hopper_costs.estimate(kernel, gpu, shape, m)
+    is_full = kernel.tiles(shape, m) * kernel.splits > FULL_SHARE * gpu.sm_count
+    crowding = FULL_GPU_COST * (setting is Setting.BEFORE_NORM and m <= FEW_TOKENS and is_full)
+    return hopper_costs.estimate(kernel, gpu, shape, m, hopper_costs.CHAINED_COSTS) + crowding
+
+
 @functools.cache
-def choose_kernels(gpu: Gpu, shape: Shape, setting: Setting = Setting.ALONE) -> tuple[tuple[int, Kernel], ...]:
-    """(smallest M, kernel) pairs, in rising order of M."""
-    setting = setting if shape.quantizes_to is None else Setting.ALONE  # a quantizer is a small kernel already
-
-    def cost(m: int, kernel: Kernel) -> float:
-        is_full = kernel.tiles(shape, m) * kernel.splits > FULL_SHARE * gpu.sm_count
-        crowding = FULL_GPU_COST * (setting is Setting.BEFORE_NORM and m <= FEW_TOKENS and is_full)
-        return estimate(kernel, gpu, shape, m, COSTS if setting is Setting.ALONE else CHAINED_COSTS) + crowding
-
+def choose_kernels(
+    gpu: Gpu, shape: Shape, setting: Setting = Setting.ALONE, order: Order | None = None
+) -> tuple[tuple[int, Kernel], ...]:
+    """(smallest M, kernel) pairs, in rising order of M. With an `order`, all of them add up in it."""
+    kernels = [kernel for kernel in usable_kernels(gpu, shape).values() if order in (None, kernel.order)]
     ranges: list[tuple[int, Kernel]] = []
     for below, m in zip((0, *BREAKPOINTS), BREAKPOINTS, strict=False):
-        best = min(contenders(gpu, shape, m), key=functools.partial(cost, m))
+        candidates = kernels if order else contenders(gpu, shape, m, kernels)
+        best = min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, setting))
         if not ranges or ranges[-1][1] != best:
             ranges.append((below + 1, best))
     return tuple(ranges)
 
 
-def contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
+@functools.cache
+def invariant_order(gpu: Gpu, shape: Shape) -> Order:
+    return best_order(usable_kernels(gpu, shape).values(), USUAL_BATCHES, lambda one, m: estimate(one, gpu, shape, m))
+
+
+def contenders(gpu: Gpu, shape: Shape, m: int, kernels: Sequence[Kernel]) -> list[Kernel]:
     """Leaves out the kernels that are too far from the work's shape to be worth estimating, or fitting to."""
-    kernels = usable_kernels(gpu, shape).values()
     narrowest = {kernel.instance.family: kernel.tokens for kernel in sorted(kernels, key=lambda kernel: -kernel.tokens)}
     widest = max(kernel.tokens for kernel in kernels)
 
@@ -93,62 +69,3 @@ def contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
         return not (rereads_weights and tiles > 2 * gpu.sm_count)
 
     return [kernel for kernel in kernels if plausible(kernel)]
-
-
-def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
-    """Microseconds for one call. The fit passes arrays as costs, so none may be compared, or changed in place."""
-    family = kernel.family
-    prefix = family.costs.format(shape.quantizes_to)
-    start, step, unit, octet = (costs[f"{prefix}_{name}"] for name in TERMS)
-    units, octets, tokens = kernel.strips, -(-kernel.tokens // 8), min(m, kernel.tokens)
-    if not family.swaps:
-        units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
-    steps = -(-shape.steps // kernel.splits)
-    wave = gpu.clusters[kernel.splits - 1]
-    rounds = -(-kernel.tiles(shape, m) // wave)  # tiles on the busiest SM
-    stages, _, residents = footprint(kernel, gpu, shape, m)
-    if rounds == 1:  # spread_evenly
-        residents = min(residents, kernel.residents if wave * kernel.splits == gpu.sm_count else 1)
-    after_quantizer = shape.quantizes_to is not None and not family.quantizes
-    ctas = 1 if family.skeleton.persistent and kernel.splits == 1 else rounds
-    together, prefetches = min(ctas, residents), ctas < residents
-    waves = -(-rounds // together)
-    load = rounds + (costs["crowding"] * (rounds // ctas) if after_quantizer and prefetches else 0)
-    per_mb, ring_steps, stalls = costs["dram_per_mb"], stages, 0.0
-
-    def concurrent(*times: float, sharpness: float = costs["overlap"]) -> float:
-        return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
-
-    if family.skeleton is STREAMING:
-        work = units * (unit + octets * octet)
-        per_cta = kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
-        if family.quantizes:
-            pieces = tokens * -(-steps // (2 * kernel.warps))
-            per_cta = per_cta + pieces * concurrent(costs["fused_piece"], kernel.warps * costs["fused_warp"])
-        extra = rounds * per_cta + stages * costs["stage"] + (waves - 1) * costs["wave"]
-        per_mb, ring_steps = per_mb + (not shape.tiled) * costs["plain_per_mb"], stages * kernel.warps
-        latency = waves * -(-steps // kernel.warps) * (step + 4 * work)
-    else:
-        work = units * concurrent(unit, octets * octet)
-        extra = kernel.warps * costs["consumer"] + load * units * octets * costs["store"] / kernel.splits
-        if kernel.splits > 1:
-            extra = extra + kernel.splits * costs["rank"] + load * units * octets * costs["exchange"]
-        stalls = (stages == 2) * costs["two_stages"]
-        chain = step + units // kernel.warps * octets * octet * 2  # a warp takes its units in turn
-        latency = waves * steps * concurrent(chain, work / stages)
-
-    weight_bytes = kernel.strips * shape.block_bytes  # of a stage
-    ring = together * min(ring_steps, rounds * steps) * weight_bytes / 1e5
-    if after_quantizer:
-        moved = m * shape.steps * (2 * STEP + family.x_bytes)
-        extra = extra + costs["quantize"] + moved / 1e6 * costs["dram_per_mb"] + ring * costs["quantized_ring"]
-    else:
-        extra = extra + costs["deep_ring"] * ring**2
-
-    megabytes = shape.strips * shape.steps * shape.block_bytes / 1e6
-    extra = extra + (m > kernel.tokens) * megabytes * costs["reread_per_mb"]
-    dram = megabytes * per_mb
-    fetched = load * steps * (weight_bytes + tokens * family.x_bytes)
-    busy = concurrent(load * steps * work, latency, fetched / 1e3 * costs["l2_per_kb"])
-    cold = (not prefetches) * costs["cold_start"] * dram / (dram + busy)
-    return start + extra + cold + stalls * busy + concurrent(dram, busy, sharpness=costs["dram_overlap"])

@@ -82,8 +82,9 @@ def describe_gpu(index: int) -> Gpu:
             "With float32 input, the layer runs here on its slow PyTorch reference."
         )
     load_library()
-    sm_count, shared_bytes, hopper, *clusters = torch.ops.qlinear.describe_gpu(index)
-    return Gpu(sm_count, shared_bytes, bool(hopper), tuple(clusters))
+    sm_count, shared_bytes, hopper, fp8, *clusters = torch.ops.qlinear.describe_gpu(index)
+    architecture = "90a" if hopper else "89" if fp8 else "80"
+    return Gpu(sm_count, shared_bytes, architecture, tuple(clusters), torch.cuda.get_device_capability(index))
 
 
 @functools.cache

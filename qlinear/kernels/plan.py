@@ -24,19 +24,10 @@ def look_up(ranges: Ranges, m: int) -> Kernel:
 
 def notice(gpu: Gpu, layout: Layout) -> str | None:
     """What a user should be told about running this layer on this GPU."""
-    if gpu.hopper and not layout.tiled and layout.inputs is None:
-        return (
-            "qlinear: FP8 weights with 16-bit activations have only the decode kernel, so long prompts are slow. "
-            "Loading with scheme='fp8-channel' quantizes the activations too, and keeps the weights as they are."
-        )
-    if gpu.hopper:
+    if gpu.fp8 or layout.inputs is not Number.E4M3:
         return None
-    if layout.inputs is Number.E4M3:
-        return (
-            "qlinear: FP8 activations need a Hopper GPU and the sm_90a build. Here the layer runs weight-only, on "
-            "16-bit activations, so its results differ slightly from the scheme's; a CPU computes the scheme itself."
-        )
+    remedy = "a CPU computes the scheme itself" if gpu.capability < (8, 9) else "reinstall with QLINEAR_ARCHS unset"
     return (
-        "qlinear: without a Hopper GPU and the sm_90a build, long prompts run on the decode kernel and may be "
-        "slower than bf16. Keep layers float where prefill matters most."
+        "qlinear: FP8 activations need an Ada GPU or a newer one, and a build for it. Here the layer runs weight-only, "
+        f"on 16-bit activations, so its results differ slightly from the scheme's; {remedy}."
     )

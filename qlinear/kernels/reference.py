@@ -7,14 +7,21 @@ from qlinear.activations import Activations, StaticRange
 from qlinear.kernels.layout import SCOPES, PackedWeight, unpack
 
 
-def linear(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, packed: PackedWeight, bias: Tensor | None, invariant: bool = False) -> Tensor:
     """Multiplies by the exact weights in float32 (float64 for such input), and rounds once."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight = unpack(packed).dequantize().to(dtype)
     values = quantized_input(x.contiguous(), packed)  # or the order of the sums would depend on the strides
+    values, bias = values.to(dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(x.device.type, enabled=False):
-        y = torch.nn.functional.linear(values.to(dtype), weight, None if bias is None else bias.to(dtype))
+        y = (_row_by_row if invariant and x.numel() else torch.nn.functional.linear)(values, weight, bias)
     return y.to(x.dtype).contiguous()
+
+
+def _row_by_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A library's order of sums depends on M, and on where a row lies in memory."""
+    rows = [torch.nn.functional.linear(row.clone(), weight, bias) for row in x.reshape(-1, x.shape[-1])]
+    return torch.stack(rows).view(*x.shape[:-1], -1)
 
 
 def quantized_input(x: Tensor, packed: PackedWeight) -> Tensor:

@@ -15,7 +15,7 @@ from qlinear.kernels.experts import Gate
 from qlinear.layers.dispatch import is_offloaded
 from qlinear.layers.expert_layers import Expert, layers_from_quantized
 from qlinear.layers.grouped import GroupedLinear, fetched, is_fused, most_direct_pairs, obstacle
-from qlinear.layers.linear import INPUT_DTYPES
+from qlinear.layers.linear import INPUT_DTYPES, set_batch_invariant
 from qlinear.layers.views import watch
 from qlinear.number_types import FLOAT_TYPES
 from qlinear.scheme import Scheme, load_scheme
@@ -81,6 +81,7 @@ class QuantExperts(nn.Module):
         down_bias: Tensor | None = None,
         order: str = "halves",
         weighs_inputs: bool = False,
+        batch_invariant: bool = False,
         **options: Any,
     ) -> "QuantExperts":
         """Packs the experts, on the device of their values.
@@ -94,17 +95,30 @@ class QuantExperts(nn.Module):
             down_bias: [experts, hidden].
             order: of gate_up's rows, with the gate first: "halves", "interleaved" or "ungated".
             weighs_inputs: whether a routing weight multiplies the expert's input, and not its output.
+            batch_invariant: whether a token's bits must not depend on the other tokens, or on their count.
             options: the scheme's, such as `group_size`, and the fields of `Gate`, such as `activation`.
         """
         gate = Gate(**{one.name: options.pop(one.name) for one in fields(Gate) if one.name in options})
         if gate.offset and order == "ungated":
             raise ValueError("offset is only for gated experts")
         layers = layers_from_quantized(gate_up, down, gate_up_bias, down_bias, order, load_scheme(scheme, **options))
+        for layer in layers.values():
+            layer.batch_invariant = batch_invariant
         return cls(layers, Recipe(gate, order != "ungated", weighs_inputs))
 
     @property
     def num_experts(self) -> int:
         return len(self.expert_names)
+
+    @property
+    def batch_invariant(self) -> bool:
+        """As that of a QuantLinear."""
+        self._follow_changes()
+        return self._is_invariant
+
+    @batch_invariant.setter
+    def batch_invariant(self, wanted: bool) -> None:
+        set_batch_invariant(self, wanted)
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
@@ -133,9 +147,12 @@ class QuantExperts(nn.Module):
         """The names of both projections' kernels, for this many 16-bit tokens times top_k."""
         grouped = [one for one in self.projections() if one and one.is_planned]
         outlines, gpu = [one.outline for one in grouped], grouped and grouped[0].target()[0]
-        names = iter(expert_plans.kernel_names(gpu, outlines, self.num_experts, pairs) if gpu else ())
+        names = iter(
+            expert_plans.kernel_names(gpu, outlines, self.num_experts, pairs, self._is_invariant) if gpu else ()
+        )
         on_cpu = any(one and one.layers[0].codes.is_cpu for one in self.projections())
-        otherwise = cpu.kernel_for(-(-pairs // self.num_experts), None, cpu.plan_for()) if on_cpu else cpu.REFERENCE
+        cpu_plan = cpu.plan_for(invariant=self._is_invariant)
+        otherwise = cpu.kernel_for(-(-pairs // self.num_experts), None, cpu_plan) if on_cpu else cpu.REFERENCE
         return tuple(next(names, otherwise) if one else "one by one" for one in self.projections())
 
     def projections(self) -> list[Any]:
@@ -165,6 +182,7 @@ class QuantExperts(nn.Module):
                 joined[names] = grouped if grouped and grouped.holds(parts) else GroupedLinear(parts)
         self._grouped, self._most_direct_pairs = joined, most_direct_pairs(joined.values())
         self._is_offloaded = any(map(is_offloaded, self.layers().values()))
+        self._is_invariant = any(getattr(one, "batch_invariant", False) for one in self.modules() if one is not self)
         self._is_stale = False
 
     def __repr__(self) -> str:
@@ -211,10 +229,12 @@ class QuantExperts(nn.Module):
             return products
 
         rows = (x[:, None] * factors).to(x.dtype) if recipe.weighs_inputs else x[:, None].expand(*index.shape, -1)
-        (y,) = project(DOWN, recipe.gate(*project(self.sides[0], rows.flatten(0, 1))))
+        (y,) = project(
+            DOWN, expert_ops.gated(recipe.gate, project(self.sides[0], rows.flatten(0, 1)), self._is_invariant)
+        )
         y = torch.unflatten(recipe.finish(y, experts.clamp(min=0)) if recipe.finish else y, 0, index.shape)
         terms = y if recipe.weighs_inputs else y * factors.to(torch.promote_types(y.dtype, torch.float32))
-        return terms.sum(1).to(x.dtype)
+        return expert_ops.added_up(terms, self._is_invariant).to(x.dtype)
 
     @torch.compiler.disable
     def _one_by_one(self, names: tuple[str, ...], rows: Tensor, experts: Tensor) -> list[Tensor]:

@@ -78,6 +78,7 @@ class GroupedLinear:
         self.block_size = block_size or len(parts)
         self.layers: list[QuantLinear] = [layer for own in parts for layer in own]
         self.count, self.out_features = len(parts), self.layers[0].out_features
+        self.is_invariant = _any_invariant(self.layers)
         self.outline = outline_of([[layer.packed for layer in own] for own in parts])
         layout = self.outline.layout._replace(n=self.outline.layout.n * self.count)
         with torch.inference_mode(False), torch.no_grad():
@@ -103,13 +104,15 @@ class GroupedLinear:
     def holds(self, parts: Parts) -> bool:
         """Whether these are its layers, and their tensors still lie in its memory."""
         layers = [layer for own in parts for layer in own]
-        return layers == self.layers and _addresses(layers) == self._addresses
+        is_same = layers == self.layers and _addresses(layers) == self._addresses
+        return is_same and _any_invariant(layers) == self.is_invariant
 
     def arguments(self, x: Tensor) -> tuple[Any, ...]:
         """Its share of an op's."""
         if not self._plan and is_fused(x):
             self._make_plan()
-        return *self.packed[:-1], self.bias, self._layout_text, self._plan
+        in_torch = self.is_invariant and not (x.is_cuda and x.dtype in self.kernel_dtypes)
+        return *self.packed[:-1], self.bias, self._layout_text, experts.INVARIANT if in_torch else self._plan
 
     def __call__(self, rows: Tensor, index: Tensor) -> list[Tensor]:
         """Each part's product with the rows, of which `index` gives the experts. A row with none gets zeros."""
@@ -136,7 +139,9 @@ class GroupedLinear:
         self._plan = expert_plans.encode([(1, kernel)])
 
     def _make_plan(self) -> None:
-        self._plan = expert_plans.encode(expert_plans.choose_kernels(*self.target(), self.block_size))
+        self._plan = expert_plans.encode(
+            expert_plans.choose_kernels(*self.target(), self.block_size, self.is_invariant)
+        )
         self.kernel_dtypes = self.packed.kernel_dtypes()
         ops.await_weights(self.packed.codes.device)
 
@@ -148,14 +153,18 @@ def fetched(parts: Parts, block_size: int) -> GroupedLinear | None:
         if type(layer) is not QuantLinear or layer._forward_hooks or layer._forward_pre_hooks:
             return layer
         with weights_present(layer):
-            return QuantLinear(layer.packed, layer.scheme, layer.bias, layer._float_dtype)
+            copy = QuantLinear(layer.packed, layer.scheme, layer.bias, layer._float_dtype)
+        copy.batch_invariant = layer.batch_invariant
+        return copy
 
     copies = [[*map(present, own)] for own in parts]
     return None if obstacle(copies) else GroupedLinear(copies, block_size)
 
 
 def most_direct_pairs(projections: Iterable[GroupedLinear | None]) -> int:
-    if not (planned := [one for one in projections if one and one.is_planned]):
+    if not (planned := [one for one in projections if one and one.is_planned]) or any(
+        one.is_invariant for one in planned
+    ):
         return 0
     gpu, outlines = planned[0].target()[0], [one.outline for one in planned]
     return expert_plans.most_direct_pairs(gpu, outlines, planned[0].block_size)
@@ -195,6 +204,10 @@ def _share(layers: Sequence[nn.Module], name: str, length: int, dim: int = 0) ->
         if part is not None:
             leave_view(layer, name, whole.narrow(dim, index * length, part.shape[dim]).copy_(part))
     return whole
+
+
+def _any_invariant(layers: Sequence[QuantLinear]) -> bool:
+    return any(layer.batch_invariant for layer in layers)
 
 
 def _addresses(layers: Sequence[QuantLinear]) -> list[int]:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from qlinear.activations import checked_range
-from qlinear.kernels import cpu, ops, plan, reference
+from qlinear.kernels import cpu, expansion, ops, plan, reference
 from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
+from qlinear.kernels.expansion import Expansion
 from qlinear.kernels.families import Kernel, Shape
-from qlinear.kernels.heuristic import Setting, choose_kernels
-from qlinear.kernels.layout import BUFFERS, KERNEL_DTYPES, PackedWeight, describe_header, pack, unpack
+from qlinear.kernels.heuristic import Setting, choose_kernels, invariant_order
+from qlinear.kernels.layout import BUFFERS, KERNEL_DTYPES, SCOPES, PackedWeight, describe_header, pack, unpack
 from qlinear.layers.floats import float_weight
 from qlinear.layers.gradients import FrozenWeight
 from qlinear.layers.weight_view import READ_ONLY, WeightView
@@ -51,6 +52,7 @@ class QuantLinear(nn.Module):
     _planned_gpu: int | None
     _kernel_dtypes: tuple[torch.dtype, ...]
     _has_wide_scales: bool  # if so, those are not all. The usual call reads only this, for the same reason
+    _adds_up_as = 0  # if batch-invariant: the N of the layer whose best order of sums it keeps to
 
     def __init__(self, packed: PackedWeight, scheme: Scheme, bias: Tensor | None, float_dtype: torch.dtype) -> None:
         super().__init__()
@@ -73,12 +75,14 @@ class QuantLinear(nn.Module):
         *,
         input_scale: Tensor | float | None = None,
         input_zero: Tensor | int | None = None,
+        batch_invariant: bool = False,
         **options: Any,
     ) -> "QuantLinear":
         """Quantizes an nn.Linear or a transformers Conv1D, which is left as it was. Keywords are `from_quantized`'s."""
         scheme = load_scheme(scheme, **options)
         static, weight = checked_range(input_scale, input_zero, scheme), float_weight(linear)
         layer = cls(pack(quantize_weight(weight, scheme), scheme, static), scheme, linear.bias, weight.dtype)  # type: ignore[arg-type]
+        layer.batch_invariant = batch_invariant
         return layer.train(linear.training)
 
     @classmethod
@@ -94,6 +98,7 @@ class QuantLinear(nn.Module):
         global_scale: Tensor | float | None = None,
         input_scale: Tensor | float | None = None,
         input_zero: Tensor | int | None = None,
+        batch_invariant: bool = False,
         **options: Any,
     ) -> "QuantLinear":
         """Packs the weight (values - zeros) * scales, on the device of `values`.
@@ -109,12 +114,15 @@ class QuantLinear(nn.Module):
             global_scale: for nvfp4, a number that multiplies all the scales, or one for each row.
             input_scale: one static scale for 8-bit activations. Without it, scales are dynamic.
             input_zero: the static zero point of int8 activations.
+            batch_invariant: the first value of that attribute.
             options: such as `group_size` (-1: per channel); they override the preset's.
         """
         scheme = load_scheme(scheme, **options)
         weight = checked_weight(values, scales, zeros, g_idx, scheme, global_scale)
         packed = pack(weight, scheme, checked_range(input_scale, input_zero, scheme))
-        return cls(packed, scheme, bias, weight.float_dtype)
+        layer = cls(packed, scheme, bias, weight.float_dtype)
+        layer.batch_invariant = batch_invariant
+        return layer
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or (dtype := x.dtype) not in INPUT_DTYPES:
@@ -158,6 +166,21 @@ class QuantLinear(nn.Module):
             raise RuntimeError(READ_ONLY)
         super().register_parameter(name, param)
 
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a row's bits depend on nothing but that row. That leaves fewer kernels to choose from."""
+        return self._adds_up_as != 0
+
+    @batch_invariant.setter
+    def batch_invariant(self, wanted: bool) -> None:
+        set_batch_invariant(self, wanted)
+
+    def add_up_as(self, n: int) -> None:
+        """Keeps to the order of sums that suits a layer of `n` channels. 0 lets every M have its own."""
+        self._adds_up_as = n
+        self.header = self.header.view(-1)  # whatever has joined or recorded this layer watches its tensors
+        self._prepare()
+
     def kernel_for(self, x: Tensor | int) -> str:
         """The name of the kernel that this input, or this many 16-bit tokens, gets; or "reference"."""
         tokens, dtype = (x.numel() // self.in_features, x.dtype) if isinstance(x, Tensor) else (x, None)
@@ -165,11 +188,15 @@ class QuantLinear(nn.Module):
             return cpu.kernel_for(tokens, dtype, self._cpu_plan)
         if not self.codes.is_cuda or dtype not in (None, *self._kernel_dtypes):
             return "reference"
+        if self._expansion and self._expansion.takes(tokens, dtype or self._usual_dtype(), self.bias):
+            return expansion.NAME
         return plan.look_up(self._ranges(), tokens).name
 
     def available_kernels(self) -> list[str]:
         """The names that `force_kernel` takes on the layer's device. Each is right for every input."""
-        return list(cpu.KERNELS if self.codes.is_cpu and cpu.HAS_KERNELS else self._kernels_by_name())
+        if not self.codes.is_cuda:
+            return list(cpu.KERNELS) if self.codes.is_cpu and cpu.HAS_KERNELS else []
+        return [*self._kernels_by_name(), *[expansion.NAME] * expansion.can_expand(self._layout, self._target()[1])]
 
     def force_kernel(self, name: str | None) -> None:
         """Runs every call on the named kernel. None hands the choice back to the heuristic."""
@@ -182,7 +209,7 @@ class QuantLinear(nn.Module):
         """Its forward for such input without gradients, minus the checks, on the tensors that it has now."""
         if self._planned_gpu is None or dtype not in self._kernel_dtypes:
             return self.forward
-        arguments = *self.packed[:-1], self.bias, self._layout_text, plan.encode(self._ranges(setting))
+        arguments = *self.packed[:-1], self.bias, self._layout_text, self._plan_text(setting)
         return lambda x: ops.call(ops.linear, x, *arguments)
 
     def extra_repr(self) -> str:
@@ -202,13 +229,13 @@ class QuantLinear(nn.Module):
         is_usual = device.index == self._planned_gpu and x.dtype in KERNEL_DTYPES and not self._has_wide_scales
         if x.is_cpu:
             if not self._cpu_plan or x.dtype is torch.float64 or (bias is not None and bias.dtype is torch.float64):
-                return cpu.by_reference(x, self.packed, bias)
+                return cpu.by_reference(x, self.packed, bias, self.batch_invariant)
         elif not (is_usual or x.is_meta):
             if x.is_cuda and x.dtype in KERNEL_DTYPES and device.index != self._planned_gpu:
                 self._make_plan()  # no kernels here, or a hook moved the buffers behind our back
             if not x.is_cuda or x.dtype not in self._kernel_dtypes:
                 self._report_reference(x.is_cuda and x.dtype in KERNEL_DTYPES)
-                return reference.linear(x, self.packed, bias)
+                return reference.linear(x, self.packed, bias, self.batch_invariant)
         groups, channels, order = buffers["groups"], buffers["channels"], buffers["columns"]
         static, chosen = buffers["input_range"], self._cpu_plan if x.is_cpu else self._plan
         return ops.call(ops.linear, x, codes, groups, channels, order, static, bias, self._layout_text, chosen)
@@ -235,15 +262,31 @@ class QuantLinear(nn.Module):
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}
 
+    def _usual_dtype(self) -> torch.dtype:
+        return self._float_dtype if self._float_dtype in KERNEL_DTYPES else torch.bfloat16
+
     def _ranges(self, setting: Setting = Setting.ALONE) -> plan.Ranges:
-        if self._forced_kernel is None:
-            return choose_kernels(*self._target(), setting)
+        if self._forced_kernel in (None, expansion.NAME):
+            gpu, shape = self._target()
+            like = self._adds_up_as and shape_of(self._layout._replace(n=self._adds_up_as), self.packed.width, gpu)
+            return choose_kernels(gpu, shape, setting, invariant_order(gpu, like) if like else None)
         if self._forced_kernel not in (kernels := self._kernels_by_name()):
             raise ops.KernelsUnavailableError(f"{self._forced_kernel} cannot run on this GPU; call force_kernel(None)")
         return [(1, kernels[self._forced_kernel])]
 
+    def _plan_text(self, setting: Setting) -> str:
+        return plan.encode(self._ranges(setting)) + (self._expansion.encode() if self._expansion else "")
+
+    def _planned_expansion(self) -> Expansion | None:
+        gpu, shape = self._target()
+        if self.batch_invariant or self._forced_kernel not in (None, expansion.NAME):
+            return None
+        smallest_m = 1 if self._forced_kernel else expansion.smallest_m(gpu, self._layout, shape)
+        return None if smallest_m is None else Expansion.of(self.packed, smallest_m)
+
     def _make_plan(self) -> None:
-        self._plan = plan.encode(self._ranges())
+        self._expansion = self._planned_expansion()
+        self._plan = self._plan_text(Setting.ALONE)
         self._planned_gpu, self._kernel_dtypes = self.codes.device.index, self.packed.kernel_dtypes()
         self._has_wide_scales = self._kernel_dtypes != KERNEL_DTYPES
         if notice := plan.notice(self._target()[0], self._layout):
@@ -253,7 +296,8 @@ class QuantLinear(nn.Module):
     def _prepare(self) -> None:
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
         self._layout_text = self._layout.as_text()
-        self._plan, self._cpu_plan = "", cpu.plan_for(self._forced_kernel)
+        self._plan, self._cpu_plan = "", cpu.plan_for(self._forced_kernel, self.batch_invariant)
+        self._expansion: Expansion | None = None
         self._planned_gpu, self._kernel_dtypes, self._has_wide_scales = None, KERNEL_DTYPES, False
         if self.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them
@@ -288,3 +332,19 @@ class QuantLinear(nn.Module):
 
 def has_quantized_layers(model: nn.Module) -> bool:
     return any(isinstance(module, QuantLinear) for module in model.modules())
+
+
+def set_batch_invariant(model: nn.Module, wanted: bool = True) -> None:
+    """Makes a row's bits from every quantized layer of `model` independent of the other rows, and of their count."""
+    if not isinstance(wanted, bool):
+        raise TypeError(f"batch_invariant must be True or False, not {wanted!r}")
+    layers = {name: one for name, one in model.named_modules() if isinstance(one, QuantLinear)}
+    for name, layer in layers.items():
+        if wanted and SCOPES[layer._layout.scope] == "tensor":
+            raise ValueError(
+                f"{name or 'the layer'} cannot be batch-invariant, since all the rows of its input share one dynamic "
+                "scale. A scheme such as fp8-channel gives each its own, and keeps a checkpoint's weights as they are"
+            )
+    for layer in layers.values():
+        if layer.batch_invariant != wanted:
+            layer.add_up_as(layer.out_features if wanted else 0)

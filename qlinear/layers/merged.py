@@ -26,6 +26,8 @@ def obstacle(layers: Sequence[Any]) -> str | None:
         return None
     if any(layer._forced_kernel for layer in layers):
         return "a kernel is forced"
+    if differ([layer.batch_invariant for layer in layers]):
+        return "only some of them are batch-invariant"
     packs = [layer.packed for layer in layers]
     if differ([pack.layout._replace(n=0, block_rows=_merged_block_rows(pack)) for pack in packs]):
         return "their schemes differ"
@@ -49,6 +51,8 @@ def merge(layers: Sequence[Any]) -> nn.Module:
     merged: Any
     if isinstance(layers[0], QuantLinear):
         merged = QuantLinear(_merged_weight(layers), layers[0].scheme, None, layers[0]._float_dtype)
+        for layer in (merged, *layers) if layers[0].batch_invariant else ():
+            layer.add_up_as(merged.out_features)  # a member still runs by itself in some calls
     else:
         merged = nn.Linear(layers[0].in_features, sum(one.out_features for one in layers), bias=False, device="meta")
         merged.weight = nn.Parameter(_share(layers, "weight"), requires_grad=False)

@@ -22,9 +22,7 @@ from tiny_checkpoints import (
     quantized_layers,
 )
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:qlinear", "ignore:qlinear.*Hopper GPU and the sm_90a build", "ignore:qlinear.*only the decode kernel"
-)
+pytestmark = pytest.mark.filterwarnings("error:qlinear", "ignore:qlinear.*FP8 activations need")
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "zero_point": True}
 ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "sym": False}

@@ -126,7 +126,7 @@ def test_every_architecture(tmp_path, monkeypatch, name):
         ("Llama4ForCausalLM", {}, Gate()),
     ],
 )
-@pytest.mark.filterwarnings("ignore:qlinear.*Hopper GPU and the sm_90a build")
+@pytest.mark.filterwarnings("ignore:qlinear.*FP8 activations need")
 def test_a_gate_runs_in_the_kernels_if_one_of_theirs_is_the_same(device, name, changes, gate):
     model = tiny_model(name, **changes)
     for key, parameter in model.named_parameters():
@@ -278,7 +278,7 @@ def test_offloaded_experts_give_the_same_model(tmp_path, device, when):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:qlinear.*Hopper GPU and the sm_90a build")
+@pytest.mark.filterwarnings("ignore:qlinear.*FP8 activations need")
 @pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "GptOssForCausalLM", "Llama4ForCausalLM"])
 @torch.no_grad()
 def test_a_models_block_never_waits_for_the_device(name):

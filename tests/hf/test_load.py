@@ -36,7 +36,7 @@ from tiny_checkpoints import (
 
 pytestmark = pytest.mark.filterwarnings(
     "error:qlinear",
-    "ignore:qlinear.*Hopper GPU and the sm_90a build",
+    "ignore:qlinear.*FP8 activations need",
     "ignore:qlinear. plain transformers cannot read",
     "ignore:qlinear.*are saved as groups of 64",
 )

@@ -30,7 +30,7 @@ from tiny_checkpoints import (
     quantized_layers,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:qlinear", "ignore:qlinear.*Hopper GPU and the sm_90a build")
+pytestmark = pytest.mark.filterwarnings("error:qlinear", "ignore:qlinear.*FP8 activations need")
 VERSION_1 = Path(__file__).parents[1] / "data" / "packed-v1"
 
 

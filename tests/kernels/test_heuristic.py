@@ -7,18 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import SCHEMES, make_case
-from qlinear.kernels import expert_plans, ops, plan
+from qlinear.kernels import expansion, expert_plans, ops, plan
 from qlinear.kernels.catalog import H100, Gpu, footprint, shape_of, usable_kernels
 from qlinear.kernels.families import FAMILIES
-from qlinear.kernels.heuristic import choose_kernels
+from qlinear.kernels.heuristic import choose_kernels, invariant_order
 from qlinear.kernels.instances import INSTANCES
 
-GPUS = [
-    H100,
-    Gpu(16, 232448, True, (16, 8, 5, 4, 3, 2, 2, 0)),  # a slice of one
-    Gpu(108, 166912, False, (108, 0, 0, 0, 0, 0, 0, 0)),  # A100
-    Gpu(128, 101376, False, (128, 0, 0, 0, 0, 0, 0, 0)),  # RTX 4090
-]
+ALONE = (0,) * 7  # no clusters
+A100 = Gpu(108, 166912, "80", (108, *ALONE), (8, 0))
+RTX_3090 = Gpu(82, 101376, "80", (82, *ALONE), (8, 6))
+RTX_4090 = Gpu(128, 101376, "89", (128, *ALONE), (8, 9))
+B200 = Gpu(148, 232448, "89", (148, *ALONE), (10, 0))
+GPUS = [H100, H100._replace(sm_count=16, clusters=(16, 8, 5, 4, 3, 2, 2, 0)), A100, RTX_3090, RTX_4090, B200]
 
 
 VARIANTS = [
@@ -30,11 +30,14 @@ VARIANTS = [
     {"scheme": "w4a8-int8", "group_size": 64},
     {"scheme": "w4a8-int8", "symmetric_activations": False},
     {"scheme": "fp8-block", "block_rows": 48},
+    {"scheme": "fp8-block", "weight_only": True},
+    {"scheme": "w8a16", "group_size": 32, "scale_dtype": torch.float32, "zeros": torch.int8},
 ]
 
 
-def layout_of(scheme, n=4096, k=4096, block_rows=None, **options):
+def layout_of(scheme, n=4096, k=4096, block_rows=None, weight_only=False, **options):
     layout = make_case(256, 256, "cpu", scheme=scheme, **options).layer.packed.layout
+    layout = layout._replace(input_type=0, scope=0) if weight_only else layout
     group_size = layout.group_size if layout.group_size < 256 else 2**16  # per channel stays so
     return layout._replace(n=n, k=k, group_size=group_size, block_rows=block_rows or layout.block_rows)
 
@@ -52,16 +55,17 @@ def rehearse():
 
     def run(layout, m, ranges, gpu):
         try:
-            return tuple(torch.ops.qlinear.rehearse(layout.as_text(), m, plan.encode(ranges), list(map(int, gpu[:3]))))
+            traits = [gpu.sm_count, gpu.shared_bytes, int(gpu.hopper), int(gpu.fp8)]
+            return tuple(torch.ops.qlinear.rehearse(layout.as_text(), m, plan.encode(ranges), traits))
         except RuntimeError as error:
-            if gpu.hopper and "this build lacks" in str(error) and "90a" not in os.environ.get("QLINEAR_ARCHS", "90a"):
-                pytest.skip("needs the sm_90a build")
+            if "this build lacks" in str(error) and "QLINEAR_ARCHS" in os.environ:
+                pytest.skip("needs the build for every GPU")
             raise
 
     return run
 
 
-@pytest.mark.parametrize("gpu", GPUS[:1] + GPUS[2:], ids=["H100", "A100", "RTX 4090"])
+@pytest.mark.parametrize("gpu", [H100, A100, RTX_4090], ids=["H100", "A100", "RTX 4090"])
 def test_each_familys_footprint_is_its_launchers(rehearse, gpu):
     compared = set()
     for variant, k in itertools.product(VARIANTS, (136, 1100, 14336)):
@@ -71,7 +75,7 @@ def test_each_familys_footprint_is_its_launchers(rehearse, gpu):
             expected = footprint(kernel, gpu, weight, m)[:2]
             assert rehearse(layout, m, [(1, kernel)], gpu) == expected, (variant, k, kernel.name, m)
             compared.add(kernel.instance.family)
-    assert compared == (FAMILIES.keys() if gpu.hopper else {"stream", "fused"})
+    assert compared == {name for name, family in FAMILIES.items() if gpu.architecture in family.architectures}
 
 
 @settings(max_examples=80)
@@ -89,7 +93,7 @@ def test_every_m_gets_a_kernel_that_its_launcher_takes(rehearse, gpu, variant, n
     ("scheme", "gpu", "name", "cause"),
     [
         ({"scheme": "w4a8-int8", "group_size": 64}, H100, "wgmma8-128x128-solo", "groups of this size"),
-        ({"scheme": "w4a8-int8"}, GPUS[2], "wgmma8-128x128-solo", "need a Hopper GPU"),
+        ({"scheme": "w4a8-int8"}, A100, "wgmma8-128x128-solo", "need a Hopper GPU"),
     ],
 )
 def test_a_launcher_refuses_what_the_catalog_leaves_out(rehearse, scheme, gpu, name, cause):
@@ -100,10 +104,52 @@ def test_a_launcher_refuses_what_the_catalog_leaves_out(rehearse, scheme, gpu, n
         rehearse(layout, 64, [(1, kernel)], gpu)
 
 
-def test_every_instance_can_be_forced_on_hopper():
-    assert {kernel.instance for scheme in SCHEMES for kernel in usable_kernels(H100, shape(scheme)).values()} == set(
-        INSTANCES
-    )
+def test_every_instance_can_be_forced_somewhere():
+    shapes = [(gpu, shape_of(layout_of(**variant), 4096, gpu)) for gpu in GPUS for variant in VARIANTS]
+    assert {kernel.instance for pair in shapes for kernel in usable_kernels(*pair).values()} == set(INSTANCES)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "scheme", "options", "family"),
+    [
+        *((gpu, scheme, {}, "mma16") for gpu in (A100, RTX_3090) for scheme in ("w4a16", "w8a16", "nvfp4", "w4a8-fp8")),
+        *((A100, scheme, {}, "mma8") for scheme in ("w4a8-int8", "w8a8-int8")),
+        *((RTX_4090, scheme, {}, "mma8") for scheme in ("w4a8-fp8", "fp8-block", "fp8-channel", "fp8-tensor")),
+        (RTX_3090, "w4a16", {"group_size": 32, "scale_dtype": torch.float32, "zeros": torch.float32}, "mma16"),
+        (RTX_3090, "w4a8-int8", {"group_size": 32}, "mma16"),
+        (A100, "fp8-block", {}, "widened"),
+        (H100, "fp8-block", {"weight_only": True}, "widened"),
+    ],
+)
+def test_batches_get_a_tiled_kernel_where_wgmma_cannot_serve(gpu, scheme, options, family):
+    weight = shape_of(layout_of(scheme, 14336, **options), 4096, gpu)
+    assert plan.look_up(choose_kernels(gpu, weight), 256).instance.family == family
+    assert expert_plans.choose_kernels(gpu, weight, 8)[-1][1].instance.family == family
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "expands"),
+    [
+        (B200, {"scheme": "w4a16"}, True),
+        (H100, {"scheme": "fp8-block", "weight_only": True}, True),
+        (H100, {"scheme": "w4a16"}, False),
+        (B200, {"scheme": "w4a8-int8"}, False),
+        (B200, {"scheme": "w4a16", "zeros": torch.float32}, False),
+    ],
+)
+def test_long_prompts_are_expanded_where_the_library_has_faster_instructions(gpu, options, expands):
+    layout = layout_of(**options)
+    smallest_m = expansion.smallest_m(gpu, layout, shape_of(layout, 4096, gpu))
+    assert 128 < smallest_m <= 1025 if expands else smallest_m is None
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_an_invariant_plan_keeps_to_one_order_of_sums(gpu):
+    for variant, (n, k) in itertools.product(VARIANTS[::2], [(576, 1536), (28672, 4096)]):
+        weight = shape_of(layout_of(n=n, k=k, **variant), k, gpu)
+        dense = choose_kernels(gpu, weight, order=invariant_order(gpu, weight))
+        for ranges in (dense, expert_plans.choose_kernels(gpu, weight, 16, invariant=True)):
+            assert len({kernel.order for _, kernel in ranges}) == 1
 
 
 @pytest.mark.parametrize(("m", "family"), [(0, "stream"), (1, "stream"), (64, "wgmma16"), (10**6, "wgmma16")])
@@ -143,8 +189,9 @@ def test_fp8_swaps_its_operands_for_small_m_only(m, family):
 
 def test_other_gpus_are_told_what_they_lose():
     fp8, int4 = (make_case(16, 128, "cpu", scheme=scheme).layer.packed.layout for scheme in ("fp8-block", "w4a16"))
-    assert plan.notice(H100, fp8) is None
-    assert "weight-only" in plan.notice(GPUS[-1], fp8) and "slower than bf16" in plan.notice(GPUS[-1], int4)
+    assert plan.notice(H100, fp8) is plan.notice(RTX_4090, fp8) is plan.notice(A100, int4) is None
+    assert "weight-only" in plan.notice(A100, fp8)
+    assert "QLINEAR_ARCHS" in plan.notice(RTX_4090._replace(architecture="80"), fp8)
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "w4a8-fp8"])

@@ -119,14 +119,21 @@ def test_the_named_kernel_is_the_one_that_runs(scheme):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in every_instance(layer):
             layer(x)
-            expected.append(layer._kernels_by_name()[layer.kernel_for(x)].instance)
+            expected.append(getattr(layer._kernels_by_name().get(layer.kernel_for(x)), "instance", None))
         torch.cuda.synchronize()
     events = sorted(
-        (event for event in profile.events() if "::kernel<" in event.name),
+        (event for event in profile.events() if re.search("qlinear.*::(expand_)?kernel<", event.name)),
         key=lambda event: event.time_range.start,
     )
     for event, instance in zip(events, expected, strict=True):
+        if instance is None:
+            assert "expand_kernel" in event.name
+            continue
+        sizes = f", {instance.channels}, {instance.tokens},"
         pattern = {
+            "mma16": f"ScaledStrip<.*{sizes}",
+            "widened": f"WidenedStrip<.*{sizes}",
+            "mma8": f"(Int4|Plain)Strip<.*{sizes}",
             "stream": f"Config<.*Quantizer.0, {instance.channels}, {instance.tokens},",
             "fused": f"Config<.*Quantizer.1, {instance.channels}, {instance.tokens},",
             "wgmma16": f"Wgmma16<.*, {instance.tokens},",
@@ -279,7 +286,7 @@ def test_same_bits_on_every_call_and_in_another_process():
 
 
 @gpu
-def test_a_row_keeps_its_bits_in_any_batch_under_a_forced_kernel(scheme):
+def test_a_row_keeps_its_bits_in_any_batch_under_a_forced_fused_kernel(scheme):
     """Without forcing, M picks the kernel, and rows agree only within the bound of Case.check."""
     case = make_case(256, 8192, "cuda", scheme=scheme)
     x = activations(300, 8192, device="cuda", dtype=torch.float16)
@@ -288,4 +295,4 @@ def test_a_row_keeps_its_bits_in_any_batch_under_a_forced_kernel(scheme):
         for m in (1, 17, 201):
             part = case.layer(x[-m:])
             case.check(x[-m:], part, kernel)
-            assert kernel is None or torch.equal(part, whole[-m:]), kernel
+            assert kernel in (None, "expanded") or torch.equal(part, whole[-m:]), kernel

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error:qlinear",
     "error:Found missing adapter keys",
     "error:Unsupported layer type",
-    "ignore:qlinear.*Hopper GPU and the sm_90a build",
+    "ignore:qlinear.*FP8 activations need",
     "ignore:qlinear.*computes with QuantLinear.weight",  # as DoRA does
     "ignore:qlinear.*these weights stay float.*conv1d",
     "ignore:qlinear.*these weights stay float.*visual",

@@ -19,6 +19,10 @@ def methods(model):
     return sorted(found - {"NoneType", "UnquantizedEmbeddingMethod"})
 
 
+def cache_scales(model):
+    return [[float(one._k_scale), float(one._v_scale)] for one in model.modules() if hasattr(one, "_k_scale")]
+
+
 def run(tokens, folder, copy_of=None, adapter=None, **options):
     if copy_of:
         shutil.copytree(copy_of, folder, dirs_exist_ok=True)
@@ -35,7 +39,12 @@ def run(tokens, folder, copy_of=None, adapter=None, **options):
             [[place[token].logprob for token in sorted(place)] for place in places], dtype=torch.float32
         )
         sequences.append(([*output.prompt_token_ids, *output.outputs[0].token_ids][:-1], table))
-    return {"sequences": sequences, "methods": llm.apply_model(methods)[0], "new": NEW}
+    return {
+        "sequences": sequences,
+        "methods": llm.apply_model(methods)[0],
+        "cache scales": llm.apply_model(cache_scales)[0],
+        "new": NEW,
+    }
 
 
 if __name__ == "__main__":

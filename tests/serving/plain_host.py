@@ -100,7 +100,14 @@ def run(folder, options):
         finally:
             distributed.destroy_model_parallel()
     key_scales = [float(layer._k_scale) for layer in model.modules() if isinstance(layer, Attention)]
-    return {"logits": logits, "key scales": key_scales, "digest": config.additional_config.get("qlinear_layers")}
+    ours = [*model.modules(), *(getattr(getattr(one, "quant_method", 0), "experts", 0) for one in model.modules())]
+    invariant = {(type(one).__name__, one.batch_invariant) for one in ours if hasattr(one, "batch_invariant")}
+    return {
+        "invariant": invariant,
+        "logits": logits,
+        "key scales": key_scales,
+        "digest": config.additional_config.get("qlinear_layers"),
+    }
 
 
 def main():

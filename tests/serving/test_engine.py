@@ -12,10 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import qlinear
 from qlinear.scheme import presets
-from serving.cases import ENGINE_CASES, TOKENS, expected, make, needs_vllm, rounding_bound, usual_error, written
+from serving.cases import ENGINE_CASES, TOKENS, expected, make, needs_vllm, rounding_bound, saved, usual_error, written
 from tiny_checkpoints import as_gptq, gptq_config
 
 pytestmark = [needs_vllm, pytest.mark.gpu, pytest.mark.timeout(3000)]
@@ -95,6 +96,18 @@ def test_log_probabilities_are_those_of_from_pretrained(with_the_flag, name, rec
     record_property("error", error)
     assert error < rounding_bound(quantizes_inputs)
     assert any("Qlinear" in method for method in with_the_flag[name]["methods"])
+
+
+def test_an_fp8_cache_uses_our_scales_with_the_flag_and_without(tmp_path, monkeypatch, record_property):
+    monkeypatch.setattr("qlinear.offline.quantize._windows", lambda *_: torch.tensor([TOKENS]))
+    saved(folder := tmp_path / "model", kv_cache="fp8", calibration=["unread"], effort="fast")
+    stored, job = load_file(folder / "model.safetensors"), EAGER | {"folder": folder, "kv_cache_dtype": "fp8"}
+    scales = [[float(stored[f"model.layers.{n}.self_attn.{one}_scale"]) for one in "kv"] for n in (0, 1)]
+    for name, outcome in in_engines(tmp_path, {"ours": job, "stock": job | {"quantization": None}}).items():
+        error, _ = error_of(outcome)
+        record_property(name, error)
+        assert error < rounding_bound(quantizes_inputs=True)
+        torch.testing.assert_close(outcome["cache scales"], scales, rtol=2**-8, atol=0)  # vLLM may hold them as bf16
 
 
 @pytest.fixture(scope="module")

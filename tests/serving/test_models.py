@@ -132,6 +132,7 @@ def with_options(tmp_path_factory, folders):
         "16-bit cache": (cached.write(), {}),
         "FP8 cache": (cached.path, {"kv_cache_dtype": "fp8"}),
         "scheme": (plain, {"additional_config": {"qlinear": {"scheme": "w4a8-int8"}}}),
+        "invariant": (folders["moe-w4a16"], {"additional_config": {"qlinear": {"batch_invariant": True}}}),
         "other weights": (plain, {"additional_config": {"qlinear": {"scheme": "fp8-block"}}}),
         "unknown option": (plain, {"additional_config": {"qlinear": {"schema": "w4a8-int8"}}}),
         "float": (root / "float", {}),
@@ -158,7 +159,7 @@ RANDOM = {
 }
 
 
-@pytest.mark.parametrize("name", ["without the flag", "compiled", "16-bit cache", "untied", "mixed"])
+@pytest.mark.parametrize("name", ["without the flag", "compiled", "16-bit cache", "untied", "mixed", "invariant"])
 def test_options_that_leave_the_model_as_it_is(with_options, name):
     outcome = with_options[name]
     assert usual_error(logits_of(outcome), expected(outcome["folder"], "cpu", "float32")[0]) < 1e-5
@@ -167,6 +168,11 @@ def test_options_that_leave_the_model_as_it_is(with_options, name):
 
 def test_an_fp8_cache_gets_the_stored_scales(with_options):
     assert with_options["FP8 cache"].get("key scales") == [0.25, 1.25], with_options["FP8 cache"]
+
+
+def test_batch_invariance_reaches_layers_and_experts(with_options):
+    for name, wanted in (("invariant", True), ("mixed", False)):
+        assert with_options[name]["invariant"] == {("QuantLinear", wanted), ("QuantExperts", wanted)}
 
 
 def test_a_scheme_chooses_the_activations(with_options):

@@ -14,7 +14,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from qlinear.kernels.experts import ACTIVATIONS, Gate
 from qlinear.layers.experts import QuantExperts, Recipe
-from qlinear.plugins.vllm import log
+from qlinear.plugins.vllm import log, options
 from qlinear.plugins.vllm.parts import as_module
 from qlinear.plugins.vllm.sheets import Sheet
 
@@ -78,6 +78,7 @@ class QlinearMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         recipe = Recipe(_gate_of(layer), self.moe.is_act_and_mul, layer.apply_router_weight_on_input)
         # Not a child of the layer, where vLLM would walk through thousands of views.
         self.experts = QuantExperts(dict(self._single_layers(layer)), recipe)
+        self.experts.batch_invariant = options.is_batch_invariant(self._engine)
         for name in ("w13_weight", "w2_weight", *["w13_bias", "w2_bias"] * self.moe.has_bias):
             delattr(layer, name)
         # An index of -1, which pads a batch, picks the added entry.

@@ -4,6 +4,8 @@ import functools
 import json
 from typing import Any
 
+from vllm import envs
+
 from qlinear.activations import activations_of
 from qlinear.checkpoints.registry import reader_for
 from qlinear.checkpoints.source import applies_to
@@ -29,11 +31,21 @@ def quantizes_cache(engine: Any) -> bool:
 
 def wanted_scheme(engine: Any) -> Scheme | None:
     """As in from_pretrained, it only chooses the activations."""
-    options = Settings(engine.additional_config, "--additional-config: ").section(NAME)
-    name = options.get("scheme", str, "")
-    for _, keys in options.unread():
-        raise options.error(keys[0], "is unknown; qlinear takes only scheme")
+    name, _ = _own_options(engine)
     return load_scheme(name) if name else None
+
+
+def is_batch_invariant(engine: Any) -> bool:
+    _, asked = _own_options(engine)
+    return asked or bool(envs.VLLM_BATCH_INVARIANT)
+
+
+def _own_options(engine: Any) -> tuple[str, bool]:
+    options = Settings(engine.additional_config, "--additional-config: ").section(NAME)
+    found = options.get("scheme", str, ""), options.get("batch_invariant", bool, False)
+    for _, keys in options.unread():
+        raise options.error(keys[0], "is unknown; qlinear takes only scheme and batch_invariant")
+    return found
 
 
 def described_scheme(settings: dict[str, Any], layer: str, engine: Any) -> Scheme | None:

@@ -1,5 +1,5 @@
-// Ways to turn codes into scaled 16-bit weights for wgmma, cheapest first. Each rounds a weight once, from
-// the scale as it is stored.
+// Ways to turn codes into scaled 16-bit weights, cheapest first. Each rounds a weight once, from the scale as it is
+// stored.
 //
 // A dequantizer is built for a lane's two channels, told each new group, and then converts slices.
 // It works on weights times a power of two that keeps them in range; output_factors() undoes that.
@@ -8,7 +8,7 @@
 #include "common/fp4.cuh"
 #include "common/records.cuh"
 
-namespace qlinear::hopper {
+namespace qlinear {
 
 // bf16 activations and scales, no zero points: 9 instructions a slice of int4.
 // The codes, read as subnormals, take offset and scale in one multiply-add. That is exact only because
@@ -135,4 +135,21 @@ struct ExactScale : Fp4Scaling<T, Codes_> {
   }
 };
 
-}  // namespace qlinear::hopper
+// Calls `use` with a null pointer to the cheapest dequantizer that takes this weight.
+template <typename T, typename Codes, typename Use>
+void with_dequantizer(const TiledWeight& weight, Use use) {
+  if constexpr (kIsFp4<Codes>) {
+    use(static_cast<ExactScale<T, Codes>*>(nullptr));
+  } else {
+    if constexpr (std::is_same_v<Codes, Int4>) {
+      if (is_float(weight.zero_type)) return use(static_cast<FloatZero<T, Codes>*>(nullptr));
+    }
+    if (weight.scale_type != kDTypeOf<T>) return use(static_cast<SplitScale<T, Codes>*>(nullptr));
+    if constexpr (kIsBf16<T>) {
+      if (weight.zero_type == DType::kNone) return use(static_cast<FoldedScale<Codes>*>(nullptr));
+    }
+    use(static_cast<NativeScale<T, Codes>*>(nullptr));
+  }
+}
+
+}  // namespace qlinear
