@@ -107,6 +107,7 @@ def generate_instances(architectures: list[str]) -> dict[Path, Targets]:
 
 
 def build_command(targets: dict[Path, Targets]) -> type:
+    import torch
     from torch.utils.cpp_extension import BuildExtension
 
     class BuildByArchitecture(BuildExtension):
@@ -115,6 +116,10 @@ def build_command(targets: dict[Path, Targets]) -> type:
         def build_extension(self, extension: Extension) -> None:
             if extension.optional:  # the CPU's
                 return super().build_extension(extension)
+            if torch.version.cuda is None:  # such a torch does not let ninja follow a kernel's headers
+                edited = max(path.stat().st_mtime for path in Path("csrc").rglob("*.*h"))
+                for stale in (path for path in Path(self.build_temp).rglob("*.o") if path.stat().st_mtime < edited):
+                    stale.unlink()
             compile_together = self.compiler.compile
 
             def compile_in_groups(sources: list[str], output_dir: str, extra_postargs: Any, **rest: Any) -> list[str]:

@@ -114,6 +114,14 @@ def show_tables(main: list[Cell], spaced: list[Cell], others: list[Cell]) -> Non
         show(title, ["Scheme", "N x K", "M (speed)", "To"], lost_cells(cells))
 
 
+def show_portable(cells: list[Cell]) -> None:
+    rows = []
+    for scheme, own in by_scheme(cells).items():
+        over_bf16 = ([cell.times["bf16"] / cell.times["qlinear"] for cell in own if cell.m == m] for m in (1024, 4096))
+        rows.append([f"`{scheme}`", *map(mean_and_worst, by_regime(own)), *map(summarized, over_bf16)])
+    show("The sm_80 code, against Marlin", ["Scheme", *REGIMES, "Against bf16, M = 1024", "4096"], rows)
+
+
 def lost_cells(cells: Sequence[Cell]) -> Iterable[list[str]]:
     losses = (cell for cell in cells if round(cell.speed(), 2) < 1)
     for (scheme, n, k), group in itertools.groupby(losses, lambda cell: cell[:3]):
@@ -159,6 +167,7 @@ def main() -> None:
     cells = read("race-h100.json")
     show_tables(cells, read("race-spaced-h100.json"), read("race-other-shapes-h100.json"))
     show_regimes("FP4", read("race-fp4-h200.json"))
+    show_portable(read("race-sm80-h200.json"))
     show_experts("Experts", "experts-h200.json")
     show_experts("Experts in FP4", "experts-fp4-h200.json")
     show_experts("Experts of other shapes", "experts-other-shapes-h200.json")

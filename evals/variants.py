@@ -20,7 +20,11 @@ INT4_VARIANTS: dict[str, dict[str, Any]] = {
     "groups of 32": {"group_size": 32},
     "act-order": {"act_order": True},
 }
-VARIANTS: dict[str, dict[str, Any]] = {"fp16": {"dtype": torch.float16}, "ragged": {"trim": 40}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "fp16": {"dtype": torch.float16},
+    "ragged": {"trim": 40},
+    "invariant": {"batch_invariant": True},
+}
 NEIGHBOURS = ((17, 24), (33, 40), (65, 96), (129, 160), (257, 288), (1025, 1088), (4095, 4096))
 TURNS = 5  # one timing can be a tenth off
 
@@ -33,6 +37,7 @@ def random_layer(
     trim: int = 0,
     zeros: bool = False,
     act_order: bool = False,
+    batch_invariant: bool = False,
     **options: int,
 ) -> QuantLinear:
     """`trim` comes off both N and K."""
@@ -43,7 +48,9 @@ def random_layer(
     scales = ((torch.rand(shape, device="cuda") + 0.5) / 1000).to(dtype)
     points = torch.randint(-2, 2, shape, device="cuda", dtype=torch.int8) if zeros else None
     g_idx = torch.randperm(k, device="cuda") // preset.group_size if act_order else None
-    return QuantLinear.from_quantized(values, scales, points, scheme=preset, g_idx=g_idx)
+    return QuantLinear.from_quantized(
+        values, scales, points, scheme=preset, g_idx=g_idx, batch_invariant=batch_invariant
+    )
 
 
 def timer(layers: list[QuantLinear], m: int) -> Callable[[], float]:

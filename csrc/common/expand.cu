@@ -92,9 +92,11 @@ void launch_expand(const Problem& problem, DType weight_type, int first_strip, i
   const int blocks = strips * problem.steps;
   const auto launch = [&](auto codes) {
     using Codes = decltype(codes);
+    using Half = std::conditional_t<kIsFp4<Codes>, bf16, fp16>;
+    require(!kIsFp4<Codes> || problem.x.type == DType::kBFloat16, "FP4 is expanded only to bfloat16");
     const auto run = problem.x.type == DType::kBFloat16
                          ? launch_kernel<expand_kernel<bf16, Codes>, Problem, int, int, Divisor, uint4*>
-                         : launch_kernel<expand_kernel<fp16, Codes>, Problem, int, int, Divisor, uint4*>;
+                         : launch_kernel<expand_kernel<Half, Codes>, Problem, int, int, Divisor, uint4*>;
     run({ceil_div(blocks, kWarps), kWarps * 32}, device, stream, problem, first_strip, blocks, Divisor(problem.steps),
         static_cast<uint4*>(out));
   };

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "common/problem.h"
+#include "common/registers.cuh"
 
 namespace qlinear {
 
@@ -43,6 +45,35 @@ struct WeightHead {
   __device__ void prefetch(int cta) const {
     for (int piece = threadIdx.x * ctas + cta; piece < pieces; piece += blockDim.x * ctas)
       prefetch_bulk(data + piece * stride, piece_bytes);
+  }
+};
+
+// The same from within a GEMM, as its first act. Its own set-up takes as long as memory does to answer.
+struct FirstSteps {
+  static constexpr int kBytes = 32 << 10;  // for each CTA
+
+  const uint8_t* codes = nullptr;
+  unsigned tile_bytes = 0, step_bytes = 0;
+  int tiles = 0, steps = 0, steps_of_a_split = 0;
+
+  FirstSteps() = default;
+
+  // Only for one row of tiles, and where no quantizer has asked already.
+  FirstSteps(const Problem& problem, int strips, int tokens, int splits) {
+    const TiledWeight& weight = problem.tiled;
+    if (weight.codes == nullptr || problem.m > tokens || problem.routed.list || problem.x.scales.data != nullptr)
+      return;
+    codes = weight.codes, tile_bytes = strips * weight.block_bytes, step_bytes = weight.step_bytes;
+    tiles = problem.strips / strips, steps_of_a_split = problem.steps / splits;
+    steps = std::min<int>(steps_of_a_split, ceil_div<int>(kBytes, tile_bytes));
+  }
+
+  // Each warp asks for one step.
+  __device__ void prefetch(int tile, int split) const {
+    const int step = kept_uniform(threadIdx.x / 32);
+    if (tile < tiles && step < steps && cute::elect_one_sync())
+      prefetch_bulk(codes + uint64_t(unsigned(split * steps_of_a_split + step)) * step_bytes + tile * tile_bytes,
+                    tile_bytes);
   }
 };
 

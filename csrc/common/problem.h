@@ -117,6 +117,12 @@ struct RoutedTiles {
   bool reads_once;     // whether an expert will usually fill only one tile of tokens
 };
 
+// Act-order: the column of x behind each of the weight's. Any that x lacks reads as zero.
+struct ColumnOrder {
+  const int32_t* sources;
+  int columns;  // a multiple of 8
+};
+
 // y[m, n] = x[m, k] * weight[n, k]^T + bias[n]
 struct Problem {
   Operand x;
@@ -134,6 +140,7 @@ struct Problem {
   int m, n;
   int strips, steps;
   RoutedTiles routed;  // with these, n and strips are one expert's
+  ColumnOrder order;   // if the quantizer is to put x in the weight's
 };
 
 // What a launcher would ask of an SM.
@@ -145,9 +152,10 @@ struct Rehearsal {
 
 // The run-time half of a kernel choice; the instance is the compile-time half.
 struct Launch {
-  int warps;      // warps that multiply
-  int splits;     // CTAs of a cluster that share one tile's K
-  int residents;  // CTAs that should fit on an SM at once, which sets the depth of the pipeline
+  int warps;             // warps that multiply
+  int splits;            // CTAs of a cluster that share one tile's K
+  int residents;         // CTAs that should fit on an SM at once, which sets the depth of the pipeline
+  int last_wave_splits;  // as `splits`, for the tiles of a short last wave
   const DeviceTraits& traits;
   int device = -1;
   cudaStream_t stream = nullptr;

@@ -24,12 +24,34 @@ struct Job {
   int surveyors;
   int quantizers;  // CTAs; any after them prefetch
   WeightHead head;
+  ColumnOrder order;
 };
 
 // Eight columns, or zeros beyond the row.
 __device__ inline uint4 load_piece(const uint16_t* at, int columns_left) {
   return columns_left > 0 ? *reinterpret_cast<const uint4*>(at) : uint4{};
 }
+
+// The same for act-order. Construct it early: the order is constant.
+struct OrderedPiece {
+  alignas(16) unsigned sources[8];
+
+  __device__ OrderedPiece(const ColumnOrder& order, int column) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      *reinterpret_cast<uint4*>(sources + i) = column < order.columns
+                                                   ? *reinterpret_cast<const uint4*>(order.sources + column + i)
+                                                   : uint4{~0u, ~0u, ~0u, ~0u};
+    }
+  }
+
+  __device__ uint4 load(const uint16_t* row, unsigned columns) const {
+    alignas(16) uint16_t values[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = sources[i] < columns ? row[sources[i]] : 0;
+    return *reinterpret_cast<uint4*>(values);
+  }
+};
 
 // `of_warps` is shared memory, which must not be used again before the CTA has synchronized.
 template <typename T>
@@ -137,7 +159,7 @@ __device__ void store_codes(const Job& job, int row, int column, const Quantizer
 constexpr int kMostRegisters = kHopperCode ? 32 : 64;
 
 // A CTA holds its part of one row in registers, so x is read once wherever one CTA covers a row.
-template <typename T, int kPieces, bool kPerGroup>
+template <typename T, int kPieces, bool kPerGroup, bool kGathers = false>
 __global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constant__ Job job) {
   using Held = Holding<kPieces>;
   __shared__ uint32_t of_warps[32];
@@ -148,16 +170,18 @@ __global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constan
   const int column = Held::first_column(part * blockDim.x + threadIdx.x);
   const int columns_left = job.x.columns - column;
   const uint16_t* const x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
+  const OrderedPiece ordered(kGathers ? job.order : ColumnOrder{}, kGathers ? column : 0);
   await_previous_kernel();
 
   // There are registers for four loads in flight. They go to the survey, or else to the pieces.
   const bool surveys = !kPerGroup && job.ctas_per_row > 1;
   Extent<T> extent;
-  if (surveys && kPieces == 1) extent = survey_row<T, 4>(x, job.x.columns);
+  if (surveys && kPieces == 1) extent = survey_row<T, kGathers ? 2 : 4>(x, job.x.columns);
   uint4 pieces[kPieces];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i)
-    pieces[i] = load_piece(x + column + Held::offset(i), columns_left - Held::offset(i));
+    pieces[i] = kGathers ? ordered.load(x, job.x.columns)
+                         : load_piece(x + column + Held::offset(i), columns_left - Held::offset(i));
   if (surveys && kPieces > 1) extent = survey_row<T, 1>(x, job.x.columns);
   extent.include(pieces);
   if constexpr (kPerGroup) {
@@ -182,10 +206,16 @@ void launch_holding(Job job, int most_threads, int device, cudaStream_t stream) 
   job.quantizers = job.x.rows * job.ctas_per_row;
   Grid grid{job.quantizers + job.head.ctas, round_up<int>(ceil_div<int>(threads, job.ctas_per_row), 32)};
   grid.leaves_shared_memory = job.x.rows <= device_traits(device).sm_count;
+  if constexpr (kPieces == 1) {
+    if (job.order.sources != nullptr)
+      return launch_kernel<quantize_kernel<T, 1, /*kPerGroup=*/false, /*kGathers=*/true>>(grid, device, stream, job);
+  }
   if (job.rule.scope == Scope::kGroup)
     launch_kernel<quantize_kernel<T, kPieces, /*kPerGroup=*/true>>(grid, device, stream, job);
   else launch_kernel<quantize_kernel<T, kPieces, /*kPerGroup=*/false>>(grid, device, stream, job);
 }
+
+bool has_few_rows(int rows, int sms) { return rows <= sms / 8; }
 
 template <typename T>
 void launch_job(Job job, int device, cudaStream_t stream) {
@@ -197,7 +227,7 @@ void launch_job(Job job, int device, cudaStream_t stream) {
     launch_kernel<survey_kernel<T>>(grid, device, stream, job);
   }
   // With few rows, the time is one thread's chain of instructions, and small CTAs fit beside those of two GEMMs.
-  if (job.x.rows <= sms / 8) launch_holding<T, 1>(job, 512, device, stream);
+  if (has_few_rows(job.x.rows, sms)) launch_holding<T, 1>(job, 512, device, stream);
   else launch_holding<T, 4>(job, job.rule.scope == Scope::kGroup ? 256 : kMaxThreads, device, stream);
 }
 
@@ -206,8 +236,9 @@ struct ScratchLayout {
   int padded_columns;
   int64_t scales, offsets, extents, end;
 
-  ScratchLayout(const Operand& x, const ActivationRule& rule, Form form)
-      : padded_columns(round_up(x.columns, kStepColumns)) {
+  ScratchLayout(const Problem& problem, Form form) : padded_columns(problem.steps * kStepColumns) {
+    const Operand& x = problem.x;
+    const ActivationRule& rule = problem.rule;
     const int64_t column_bytes = x.rows * int64_t(sizeof(float));
     scales = int64_t(x.rows) * padded_columns * (form == Form::kWide ? 2 : 1);
     offsets = scales + column_bytes * (rule.scope == Scope::kGroup ? ceil_div(x.columns, kStepColumns) : 1) +
@@ -219,18 +250,22 @@ struct ScratchLayout {
 
 }  // namespace
 
-int64_t quantize_scratch_bytes(const Operand& x, const ActivationRule& rule, Form form) {
-  return ScratchLayout(x, rule, form).end;
+int64_t quantize_scratch_bytes(const Problem& problem, Form form) { return ScratchLayout(problem, form).end; }
+
+bool quantizer_gathers(const Problem& problem, Form form, const DeviceTraits& traits) {
+  return problem.rule.type != DType::kNone && problem.rule.scope != Scope::kGroup && form != Form::kRaw &&
+         has_few_rows(problem.m, traits.sm_count);
 }
 
 void quantize_activations(Problem& problem, Form form, uint8_t* scratch, int device, cudaStream_t stream) {
   Operand& x = problem.x;
   const ActivationRule& rule = problem.rule;
-  const ScratchLayout layout(x, rule, form);
+  const ScratchLayout layout(problem, form);
   Job job{x, rule, form, layout.padded_columns};
   // The GEMM can start only when this kernel has, and memory would idle until then.
   const DeviceTraits& traits = device_traits(device);
   if (traits.hopper && x.rows <= traits.sm_count && !problem.routed.list) job.head = WeightHead(problem);
+  job.order = problem.order;
   job.codes = scratch;
   job.scales = reinterpret_cast<float*>(scratch + layout.scales);
   job.offsets = rule.asymmetric && form != Form::kWide ? reinterpret_cast<float*>(scratch + layout.offsets) : nullptr;

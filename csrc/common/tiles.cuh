@@ -17,7 +17,7 @@ struct TileOrder {
   static constexpr int kBandTokens = 1024;
 
   int tile_strips, tile_tokens;
-  int channel_tiles, token_tiles;
+  int end, token_tiles;  // no tile from `end` on is visited
   int last_band, m;
   Divisor band_size, band_width, last_width;
   const Tile* list;
@@ -28,7 +28,6 @@ struct TileOrder {
   TileOrder(const Problem& problem, int strips, int tokens)
       : tile_strips(strips),
         tile_tokens(tokens),
-        channel_tiles(ceil_div(problem.strips, strips)),
         token_tiles(problem.routed.list ? problem.routed.token_tiles : ceil_div(problem.m, tokens)),
         m(problem.m),
         band_width(ceil_div(token_tiles, ceil_div(problem.m, kBandTokens))),
@@ -38,14 +37,16 @@ struct TileOrder {
         weights_read_once(list ? problem.routed.reads_once : token_tiles == 1) {
     require(!list || (problem.routed.strips == strips && problem.routed.tokens == tokens),
             "the tiles were routed for another kernel");
+    const int channel_tiles = ceil_div(problem.strips, strips);
     require(int64_t(channel_tiles) * token_tiles <= INT_MAX / kMaxSplits, "too many output tiles for one launch");
+    end = channel_tiles * token_tiles;
     last_band = (token_tiles - 1) / band_width.divisor;
     band_size = Divisor(band_width.divisor * channel_tiles);
     last_width = Divisor(token_tiles - last_band * band_width.divisor);
   }
 
   __host__ __device__ bool is_routed() const { return list != nullptr; }
-  __host__ __device__ int most() const { return channel_tiles * token_tiles; }
+  __host__ __device__ int most() const { return end; }
   __device__ int count() const { return is_routed() ? *listed : most(); }
 
   // Returns whether there is a tile at `first`. A kernel that awaits its list releases the next one only here, so that

@@ -11,9 +11,9 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kPrefetchingRows = 64;  // prefetches are not merged, and thousands for one line would queue
 
-// A row has a whole CTA, or if it is short, one warp.
+// A row has a whole CTA, or if it is short, one warp. Without the second bound, ptxas spills on sm_120.
 template <typename T, int kTeam, int kPieces>
-__global__ void __launch_bounds__(kThreads) norm_kernel(const __grid_constant__ NormJob job) {
+__global__ void __launch_bounds__(kThreads, kHopperCode ? 0 : 1) norm_kernel(const __grid_constant__ NormJob job) {
   release_next_kernel();
   const int row = blockIdx.x * (kThreads / kTeam) + threadIdx.x / kTeam, member = threadIdx.x % kTeam;
   const RowIndex index = RowIndex::of(job.grid, row);

@@ -26,19 +26,19 @@ int wanted_alignment(const Problem& problem) {
 }
 
 // x as the kernels can read it: in place if possible, or else as a copy that replaces the tensor.
-Operand readable_input(Tensor& x, const MaybeTensor& columns, const Problem& problem, int device, cudaStream_t stream) {
+Operand readable_input(Tensor& x, ColumnOrder order, const Problem& problem, int device, cudaStream_t stream) {
   const int m = problem.m, k = x.sizes().back();
   const std::optional<int64_t> found = row_stride(x);
   if (!found) x = torch::stable::contiguous(x);
   const Operand input{x.const_data_ptr(), float_type(x.scalar_type()), m, k, found.value_or(k)};
   const bool aligned = (reinterpret_cast<uintptr_t>(input.data) | 2 * input.stride) % wanted_alignment(problem) == 0;
-  if (!columns && aligned && k % 8 == 0 && input.stride >= k && input.stride <= UINT_MAX) return input;
+  if (order.sources == nullptr && aligned && k % 8 == 0 && input.stride >= k && input.stride <= UINT_MAX) return input;
 
-  const int width = columns ? round_up<int>(columns->numel(), 8) : round_up(k, kStepColumns);
-  const int32_t* order = columns ? checked_data<int32_t>(columns, "columns", int64_t(width) * 4, device) : nullptr;
+  const int width = order.sources ? order.columns : round_up(k, kStepColumns);
   Tensor staged = allocate(x, {m, width}, x.scalar_type());
   auto* const out = static_cast<uint16_t*>(staged.mutable_data_ptr());
-  launch_gather({static_cast<const uint16_t*>(input.data), input.stride, k, order, out, width, m}, device, stream);
+  launch_gather({static_cast<const uint16_t*>(input.data), input.stride, k, order.sources, out, width, m}, device,
+                stream);
   x = staged;
   return {out, input.type, m, width, width};
 }
@@ -68,7 +68,10 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
 
   const cudaStream_t stream = current_stream(device);
   const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, device_traits(device));
-  problem.x = readable_input(x, columns, problem, device, stream);
+  ColumnOrder order{nullptr, columns ? round_up<int>(columns->numel(), 8) : 0};
+  if (columns) order.sources = checked_data<int32_t>(columns, "columns", int64_t(order.columns) * 4, device);
+  if (quantizer_gathers(problem, choice.entry.form, device_traits(device))) std::swap(order, problem.order);
+  problem.x = readable_input(x, order, problem, device, stream);
   if (expands(plan, problem)) multiply_expanded(problem, layout.weight_type, x, device, stream);
   else multiply(problem, choice, x, device, stream);
   return y;

@@ -31,8 +31,7 @@ inline void multiply_expanded(const Problem& problem, DType weight_type, const T
   const int64_t width = problem.steps * kStepColumns, strip_bytes = kStripChannels * width * 2;
   // Where x was copied, it has zeros past K.
   const int64_t k = problem.x.columns;
-  const int64_t most = getenv("EXPAND_MB") ? int64_t(atoi(getenv("EXPAND_MB"))) << 20 : kMostExpandedBytes;
-  const int room = std::max<int64_t>(1, most / strip_bytes);
+  const int room = std::max<int64_t>(1, kMostExpandedBytes / strip_bytes);
   const int unit = room >= kExpandedStrips ? kExpandedStrips : 1, parts = ceil_div(problem.strips, room / unit * unit);
   const int strips = std::min(problem.strips, round_up(ceil_div(problem.strips, parts), unit));
   const Tensor scratch = allocate(x, {strips * kStripChannels, width}, x.scalar_type());
@@ -54,10 +53,13 @@ inline void multiply_expanded(const Problem& problem, DType weight_type, const T
     const Tensor y = view(problem.y, first, {problem.m, n}, {problem.n, 1});
     if (problem.bias == nullptr) {
       TORCH_ERROR_CODE_CHECK(aoti_torch_cuda_mm_out(y.get(), rows.get(), weight.get()));
-    } else {
-      const Tensor bias = view(problem.bias, first, {n}, {1});
-      TORCH_ERROR_CODE_CHECK(aoti_torch_cuda_addmm_out(y.get(), bias.get(), rows.get(), weight.get(), 1.0, 1.0));
+      continue;
     }
+    // Only into contiguous memory does torch add a bias before it rounds.
+    const Tensor bias = view(problem.bias, first, {n}, {1}),
+                 part = parts == 1 ? y : allocate(x, {problem.m, n}, x.scalar_type());
+    TORCH_ERROR_CODE_CHECK(aoti_torch_cuda_addmm_out(part.get(), bias.get(), rows.get(), weight.get(), 1.0, 1.0));
+    if (parts > 1) TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(y.get(), part.get(), /*non_blocking=*/0));
   }
 }
 

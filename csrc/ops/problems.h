@@ -120,7 +120,7 @@ inline void multiply(Problem problem, const Choice& choice, const Tensor& x, int
           "this kernel needs a scheme with 8-bit activations");
   MaybeTensor scratch;
   if (problem.rule.type != DType::kNone && form != Form::kRaw) {
-    scratch = allocate(x, {quantize_scratch_bytes(problem.x, problem.rule, form)}, ScalarType::Byte);
+    scratch = allocate(x, {quantize_scratch_bytes(problem, form)}, ScalarType::Byte);
     quantize_activations(problem, form, static_cast<uint8_t*>(scratch->mutable_data_ptr()), device, stream);
   }
   choice.run(problem, device, stream);

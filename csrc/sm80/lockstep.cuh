@@ -85,8 +85,6 @@ struct Config {
   // As many as fit the GPUs with the least shared memory, unless the records are unusually large.
   static constexpr int kStages = std::clamp((99 << 10) / (kRecordsOffset + kTileStrips * 128), 2, 6);
   static constexpr int kGranuleOctets = kStrips * kOctets > 8 ? 4 : kOctets;
-  // Small tiles keep to half an SM's registers, so that a second CTA fills the pauses between their steps.
-  static constexpr int kResidents = kWarps == 4 || kStrips == 1 ? 2 : 1;
 };
 
 // Fills the ring's stages with one step after another. Past the last, it copies nothing.
@@ -129,7 +127,7 @@ __device__ inline void multiply_step(typename C::Strip::Sums (&sums)[C::kStrips]
 #pragma unroll
     for (int first = 0; first < C::kOctets; first += C::kGranuleOctets) {
       // The branch skips absent tokens. It also keeps ptxas from loading so far ahead that it spills.
-      if (first == 0 || 8 * first < tokens) {
+      if ((first == 0 && sizeof(typename Strip::X) == 2) || 8 * first < tokens) {
 #pragma unroll
         for (int octet = first; octet < first + C::kGranuleOctets; ++octet) {
           uint4 b[C::kPieces];
@@ -181,7 +179,7 @@ __device__ inline void multiply_tile(const Problem& problem, const Tile& tile, u
 }
 
 template <typename C>
-__global__ void __launch_bounds__(C::kWarps * 32, C::kResidents)
+__global__ void __launch_bounds__(C::kWarps * 32, 1)
     kernel(const __grid_constant__ Problem problem, const __grid_constant__ TileOrder tiles, int stage_bytes) {
   if constexpr (kFp8Code || !std::is_same_v<typename C::Strip::X, e4m3>) {
     uint8_t* const shared = shared_memory();

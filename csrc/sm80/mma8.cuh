@@ -126,14 +126,17 @@ struct PlainStrip {
   }
 };
 
-template <typename T, typename X, int... kSizes>
+template <typename T, typename X, int kChannels, int kTokens, int kWarps>
 void launch_int4(const Problem& problem, const Launch& launch) {
   const TiledWeight& weight = problem.tiled;
-  require(weight.groups_per_step <= 2, "the mma8 kernel cannot take groups of this size");
-  if (weight.groups_per_step == 2) launch_strips<Int4Strip<T, X, Zeros::kNarrow, 2>, kSizes...>(problem, launch);
-  else if (weight.zero_type == DType::kNone)
-    launch_strips<Int4Strip<T, X, Zeros::kNone, 1>, kSizes...>(problem, launch);
-  else launch_strips<Int4Strip<T, X, Zeros::kNarrow, 1>, kSizes...>(problem, launch);
+  if constexpr (kTokens <= 64) {  // more would spill
+    if (weight.groups_per_step == 2)
+      return launch_strips<Int4Strip<T, X, Zeros::kNarrow, 2>, kChannels, kTokens, kWarps>(problem, launch);
+  }
+  require(weight.groups_per_step == 1, "this mma8 kernel cannot take groups of this size");
+  if (weight.zero_type == DType::kNone)
+    launch_strips<Int4Strip<T, X, Zeros::kNone, 1>, kChannels, kTokens, kWarps>(problem, launch);
+  else launch_strips<Int4Strip<T, X, Zeros::kNarrow, 1>, kChannels, kTokens, kWarps>(problem, launch);
 }
 
 template <typename T, typename Codes, int... kSizes>

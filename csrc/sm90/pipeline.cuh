@@ -17,6 +17,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "common/launch.cuh"
+#include "common/prefetch.cuh"
 #include "common/tiles.cuh"
 #include "sm90/mma.cuh"
 #include "sm90/outbox.cuh"
@@ -47,6 +48,8 @@ struct Schedule {
   int inbox_offset, barriers_offset;
   Release release;
   bool uses_outbox;
+  int first_tile;
+  FirstSteps first_steps;
 };
 
 struct Inputs {
@@ -129,15 +132,16 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
     kernel(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
            const __grid_constant__ Inputs inputs) {
 #if defined(CUTE_ARCH_MMA_SM90A_ENABLED)
+  const int worker = cute::cluster_id_in_grid().x, rank = cute::block_rank_in_cluster();
+  schedule.first_steps.prefetch(worker, rank);
   uint8_t* const shared = shared_memory();
   if (schedule.release == Release::kAtStart) release_next_kernel();
-  const int worker = cute::cluster_id_in_grid().x, rank = cute::block_rank_in_cluster();
   if (worker >= schedule.workers) return hold_place();
   const int lane = threadIdx.x % 32, warp = kept_uniform(threadIdx.x / 32);
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + schedule.barriers_offset);
   const int first_step = schedule.splits.div(problem.steps * rank);
   const int steps = schedule.splits.div(problem.steps * (rank + 1)) - first_step;
-  const Context cta{problem, schedule, shared, barriers, worker, rank, first_step, steps};
+  const Context cta{problem, schedule, shared, barriers, schedule.first_tile + worker, rank, first_step, steps};
 
   // Barriers are set up one lane at a time, at 30 ns each, so five warps share them.
   if (cute::elect_one_sync()) {
@@ -153,7 +157,7 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
       barriers.sums_arrived.arrive_and_expect_tx(
           SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps, Body::kFours));
     } else if (warp == 5) {
-      const Tile tile = schedule.tiles.is_routed() ? Tile{} : schedule.tiles.dense(worker);
+      const Tile tile = schedule.tiles.is_routed() ? Tile{} : schedule.tiles.dense(cta.first_tile);
       if (problem.plain.data != nullptr)
         cute::prefetch_tma_descriptor(inputs.weight.map_at(tile.strip * kStripChannels));
       cute::prefetch_tma_descriptor(inputs.x.map_at(tile.token));
@@ -199,8 +203,10 @@ Release release_for_quantizer(const Launch& launch, bool many_tokens) {
   return Body::kShare == kWhole ? Release::kAtEnd : Release::kAfterLoads;
 }
 
+// Of the tiles from `first_tile` on.
 template <typename Body>
-void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrder& tiles, int stage_bytes) {
+void launch_tiles(const Problem& problem, const Launch& launch, const TileOrder& tiles, int first_tile,
+                  int stage_bytes) {
   const DeviceTraits& traits = launch.traits;
   require(traits.hopper, "the wgmma kernels need a Hopper GPU and the sm_90a build");
   require(
@@ -211,8 +217,11 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
           "the tiles were routed for another kernel");
 
   Schedule schedule{tiles, launch.warps, Divisor(launch.splits)};
+  schedule.first_tile = first_tile;
+  if (first_tile == 0) schedule.first_steps = FirstSteps(problem, tiles.tile_strips, tiles.tile_tokens, launch.splits);
   // As few CTAs as finish in the same number of rounds.
-  schedule.workers = launch.splits > 1 ? tiles.most() : ceil_div(tiles.most(), ceil_div(tiles.most(), traits.sm_count));
+  const int count = tiles.most() - first_tile;
+  schedule.workers = launch.splits > 1 ? count : ceil_div(count, ceil_div(count, traits.sm_count));
   if (tiles.is_routed() && launch.splits == 1)
     schedule.workers = std::min(tiles.most(), traits.sm_count * launch.residents);
   schedule.stage_bytes = round_up(stage_bytes, 8 * kSwizzleBytes);
@@ -241,6 +250,23 @@ void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrd
   const int residents = 2 * launch.warps > Body::kMaxWarps ? 1 : launch.residents;
   launch_kernel<kernel<Body>>(spread_evenly(grid, residents, traits), launch.device, launch.stream, problem, schedule,
                               inputs);
+}
+
+// A last wave that would leave most SMs idle can have a launch of its own, whose clusters split K.
+template <typename Body>
+void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrder& tiles, int stage_bytes) {
+  const int splits = launch.last_wave_splits, last_wave = tiles.most() % launch.traits.sm_count;
+  require(splits == 1 || (splits <= kMaxSplits && launch.splits == 1 && !tiles.is_routed()),
+          "bad launch of a wgmma kernel");
+  if (splits == 1 || last_wave == 0 || last_wave == tiles.most() || last_wave > launch.traits.clusters[splits - 1])
+    return launch_tiles<Body>(problem, launch, tiles, 0, stage_bytes);
+
+  TileOrder whole_waves = tiles;
+  whole_waves.end -= last_wave;
+  launch_tiles<Body>(problem, launch, whole_waves, 0, stage_bytes);
+  Launch split = launch;
+  split.splits = splits;
+  launch_tiles<Body>(problem, split, tiles, whole_waves.end, stage_bytes);
 }
 
 }  // namespace qlinear::hopper

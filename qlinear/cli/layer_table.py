@@ -39,7 +39,7 @@ def layer_rows(
 
 
 def _kernel_names(layer: PackedLayer, gpu: Gpu, batches: Sequence[int]) -> list[str]:
-    shape = shape_of(layer.packed.layout, layer.packed.width, gpu)
+    shape = shape_of(layer.packed.layout, layer.packed.width, gpu, has_order=layer.packed.columns is not None)
     ranges, expands_from = choose_kernels(gpu, shape), expansion.smallest_m(gpu, layer.packed.layout, shape)
     return [expansion.NAME if expands_from and m >= expands_from else plan.look_up(ranges, m).name for m in batches]
 

@@ -33,7 +33,7 @@ H100 = Gpu(132, 232448, "90a", (132, 66, 39, 30, 22, 17, 15, 15), (9, 0))  # SXM
 
 
 @functools.lru_cache(maxsize=4096)
-def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
+def shape_of(layout: Layout, columns: int, gpu: Gpu, has_order: bool = False) -> Shape:
     """`columns` is K, or more where act-order pads it."""
     if layout.inputs is Number.E4M3 and not gpu.fp8:
         layout = layout._replace(input_type=0)
@@ -48,7 +48,7 @@ def shape_of(layout: Layout, columns: int, gpu: Gpu) -> Shape:
     scale_bytes = groups * layout.group_bytes if layout.tiled else STRIP * 4  # a float32 for each row
     block_bytes = STRIP * STEP * layout.weights.bits // 8 + scale_bytes
     strips, steps = -(-layout.n // STRIP), -(-columns // STEP)
-    return Shape(instances, strips, steps, block_bytes, bool(layout.tiled), layout.inputs, groups)
+    return Shape(instances, strips, steps, block_bytes, bool(layout.tiled), layout.inputs, groups, has_order)
 
 
 class Footprint(NamedTuple):
@@ -71,14 +71,16 @@ def footprint(kernel: Kernel, gpu: Gpu, shape: Shape, m: int) -> Footprint:
 @functools.cache
 def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
     """By name. Each of these is right for every M."""
-    return {
-        kernel.name: kernel
-        for instance in shape.instances
-        for kernel in _launch_shapes(instance)
-        if footprint(kernel, gpu, shape, kernel.tokens).shared_bytes <= gpu.shared_bytes
-        and kernel.splits <= shape.steps
-        and gpu.clusters[kernel.splits - 1] > 0
-    }
+
+    def fits(kernel: Kernel) -> bool:
+        if kernel.last_wave_splits > 1 and not fits(
+            kernel._replace(splits=kernel.last_wave_splits, last_wave_splits=1)
+        ):
+            return False
+        has_room = footprint(kernel, gpu, shape, kernel.tokens).shared_bytes <= gpu.shared_bytes
+        return has_room and kernel.splits <= shape.steps and gpu.clusters[kernel.splits - 1] > 0
+
+    return {kernel.name: kernel for instance in shape.instances for kernel in _launch_shapes(instance) if fits(kernel)}
 
 
 def _launch_shapes(instance: Instance) -> Iterator[Kernel]:
@@ -90,3 +92,5 @@ def _launch_shapes(instance: Instance) -> Iterator[Kernel]:
                 yield shared  # first, so that it wins a tie
             if not has_fixed_depth:
                 yield shared._replace(residents=1)
+            if splits == 1 and warps >= 8 and shared.tokens > 64 and shared.family.skeleton.persistent:
+                yield from (shared._replace(residents=1, last_wave_splits=last) for last in (2, 3, 4))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from qlinear.kernels import heuristic, plan, portable_costs
 from qlinear.kernels.catalog import Gpu
 from qlinear.kernels.families import Shape
-from qlinear.kernels.layout import Layout, PackedWeight, largest_weights
+from qlinear.kernels.layout import KERNEL_DTYPES, Layout, PackedWeight, unpack_groups
 from qlinear.number_types import Number
 
 NAME = "expanded"
@@ -24,19 +24,32 @@ class Expansion(NamedTuple):
     holds_fp16: bool
 
     @classmethod
-    def of(cls, packed: PackedWeight, smallest_m: int) -> "Expansion":
+    def of(cls, packed: PackedWeight, smallest_m: int) -> "Expansion | None":
+        """None where it would round FP4 weights, which the kernels keep exact."""
+        kind, channels = packed.layout.weights, cast(Tensor, packed.channels)
+        if kind is Number.NVFP4 and not (channels.view(torch.float32).frexp().mantissa % 0.5 == 0).all():
+            return None
         with torch.cuda.device(packed.codes.device):
             torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]  # which a capture could not create
-        largest = largest_weights(packed)
-        return cls(smallest_m, bool(((largest == 0) | (largest.clamp(*FP16_RANGE) == largest)).all()))
+        return cls(smallest_m, not kind.is_fp4 and _fits_fp16(packed))
 
-    def takes(self, m: int, dtype: torch.dtype, bias: Tensor | None) -> bool:
+    def takes(self, m: int, dtype: torch.dtype | None, bias: Tensor | None) -> bool:
+        """Without a dtype, the input is taken to have a 16-bit bias's, or else bfloat16."""
+        dtype = dtype or (bias.dtype if bias is not None and bias.dtype in KERNEL_DTYPES else torch.bfloat16)
         in_range = dtype is torch.bfloat16 or self.holds_fp16
         return m >= self.smallest_m and in_range and (bias is None or bias.dtype is dtype)
 
     def encode(self) -> str:
         """The end of a plan."""
         return f"|{self.smallest_m} {self.holds_fp16:d}"
+
+
+def _fits_fp16(packed: PackedWeight) -> bool:
+    if packed.layout.tiled:
+        largest = cast(Tensor, packed.channels).float().exp2()
+    else:
+        largest = unpack_groups(packed)[0].float().abs().amax(1) * torch.finfo(torch.float8_e4m3fn).max
+    return bool(((largest == 0) | (largest.clamp(*FP16_RANGE) == largest)).all())
 
 
 def can_expand(layout: Layout, shape: Shape) -> bool:
@@ -54,7 +67,7 @@ def smallest_m(gpu: Gpu, layout: Layout, shape: Shape) -> int | None:
         if below < FEWEST_TOKENS:
             break
         fused = portable_costs.estimate(plan.look_up(ranges, m), gpu, shape, m)
-        gain += math.log(m / below) * math.log(fused / portable_costs.estimate_expanded(gpu, shape, m))
+        gain -= math.log(m / below) * math.log(portable_costs.estimate_expanded(gpu, shape, m) / fused)
         if gain > most:
             best, most = below + 1, gain
     return best

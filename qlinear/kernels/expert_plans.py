@@ -102,8 +102,8 @@ def _further_tiles(mean: float, tokens: int) -> float:
 
 
 def routable_kernels(gpu: Gpu, shape: Shape) -> list[Kernel]:
-    """One that quantizes x itself would not know each expert's static range."""
-    return [kernel for kernel in usable_kernels(gpu, shape).values() if not kernel.family.quantizes]
+    """One that quantizes x itself would not know each expert's static range, and no wave is known to be the last."""
+    return [kernel for kernel in usable_kernels(gpu, shape).values() if kernel.order and not kernel.family.quantizes]
 
 
 def contenders(gpu: Gpu, load: Load) -> list[Kernel]:

@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     tiled: bool
     quantizes_to: Number | None  # what a call turns x into first
     groups: int  # per step
+    has_order: bool = False  # of columns, into which x must be gathered
 
 
 class Kernel(NamedTuple):
@@ -32,6 +33,7 @@ class Kernel(NamedTuple):
     warps: int
     splits: int  # CTAs that share a tile's K
     residents: int  # CTAs per SM that its shared memory leaves room for
+    last_wave_splits: int = 1  # as `splits`, for the tiles of a short last wave
 
     @property
     def family(self) -> "Family":
@@ -47,17 +49,17 @@ class Kernel(NamedTuple):
         return tokens if self.family.swaps else tokens * self.warps // max(self.instance.warps)
 
     @property
-    def order(self) -> Order:
-        """Kernels that agree in this give a row the same bits, since they add up its terms in the same order."""
+    def order(self) -> Order | None:
+        """Kernels that agree in this give a row the same bits. None if even its own order depends on M."""
         parts = self.warps if self.family.skeleton is STREAMING else self.splits
-        return self.family.sums_like or self.instance.family, parts
+        return (self.family.sums_like or self.instance.family, parts) if self.last_wave_splits == 1 else None
 
     @property
     def name(self) -> str:
         """Such as stream-32x8-w8 or wgmma16-128x64-k4-solo; docs/kernels.md explains the parts."""
         name = f"{self.instance.family}-{self.strips * STRIP}x{self.tokens}"
         name += f"-w{self.warps}" * (self.family.skeleton is STREAMING) + f"-k{self.splits}" * (self.splits > 1)
-        return name + "-solo" * (self.residents == 1)
+        return name + f"-last{self.last_wave_splits}" * (self.last_wave_splits > 1) + "-solo" * (self.residents == 1)
 
     @property
     def uses_outbox(self) -> bool:
@@ -150,8 +152,14 @@ def _wgmma8_accepts(layout: Layout, instance: Instance) -> bool:
     return _takes_bytes(layout, STEP // 2 if layout.inputs is Number.E4M3 and instance.tokens > 64 else STEP)
 
 
-def _is_small(instance: Instance, *_: object) -> bool:
-    return instance.warps == (4,) or instance.channels == 8 * STRIP
+def _mma8_accepts(layout: Layout, instance: Instance) -> bool:
+    if not layout.tiled:
+        return layout.inputs is not None
+    return _takes_bytes(layout, STEP // 2 if instance.tokens <= 64 else STEP)
+
+
+def _has_four_warps(instance: Instance, *_: object) -> bool:
+    return instance.warps == (4,)
 
 
 def _unswapped_accepts(layout: Layout, _: Instance) -> bool:
@@ -178,15 +186,15 @@ FAMILIES = {
     ),
     "mma16": Family(
         "sm80/mma16.cuh", OFF_HOPPER, LOCKSTEP, "mma16", x_bytes=256,
-        accepts=lambda *_: True, halves_registers=_is_small,
+        accepts=lambda *_: True, halves_registers=_has_four_warps,
     ),
     "widened": Family(
         "sm80/mma16.cuh", EVERYWHERE, LOCKSTEP, "widened", x_bytes=256,
-        accepts=lambda layout, _: layout.inputs is None, halves_registers=_is_small,
+        accepts=lambda layout, _: layout.inputs is None, halves_registers=_has_four_warps,
     ),
     "mma8": Family(
-        "sm80/mma8.cuh", OFF_HOPPER, LOCKSTEP, "mma8", x_bytes=128, halves_registers=_is_small,
-        accepts=lambda layout, _: _takes_bytes(layout, STEP // 2) if layout.tiled else layout.inputs is not None,
+        "sm80/mma8.cuh", OFF_HOPPER, LOCKSTEP, "mma8", x_bytes=128, halves_registers=_has_four_warps,
+        accepts=_mma8_accepts,
     ),
     "wgmma16": Family(
         "sm90/wgmma16.cuh", HOPPER, PIPELINE, "wgmma16", x_bytes=256,

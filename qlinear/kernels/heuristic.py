@@ -27,7 +27,7 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, setting: Setting = 
     """Microseconds for one call."""
     if not gpu.hopper or kernel.family.skeleton is LOCKSTEP:
         return portable_costs.estimate(kernel, gpu, shape, m)
-    if setting is Setting.ALONE or shape.quantizes_to is not None:  # a quantizer is a small kernel already
+    if setting is Setting.ALONE or shape.quantizes_to or shape.has_order:  # those have a small kernel already
         return hopper_costs.estimate(kernel, gpu, shape, m)
     is_full = kernel.tiles(shape, m) * kernel.splits > FULL_SHARE * gpu.sm_count
     crowding = FULL_GPU_COST * (setting is Setting.BEFORE_NORM and m <= FEW_TOKENS and is_full)
@@ -39,7 +39,7 @@ def choose_kernels(
     gpu: Gpu, shape: Shape, setting: Setting = Setting.ALONE, order: Order | None = None
 ) -> tuple[tuple[int, Kernel], ...]:
     """(smallest M, kernel) pairs, in rising order of M. With an `order`, all of them add up in it."""
-    kernels = [kernel for kernel in usable_kernels(gpu, shape).values() if order in (None, kernel.order)]
+    kernels = [kernel for kernel in usable_kernels(gpu, shape).values() if not order or kernel.order == order]
     ranges: list[tuple[int, Kernel]] = []
     for below, m in zip((0, *BREAKPOINTS), BREAKPOINTS, strict=False):
         candidates = kernels if order else contenders(gpu, shape, m, kernels)
@@ -64,6 +64,8 @@ def contenders(gpu: Gpu, shape: Shape, m: int, kernels: Sequence[Kernel]) -> lis
         if kernel.tokens >= 2 * m and kernel.tokens > narrowest[kernel.instance.family]:
             return False
         if kernel.splits > 1 and tiles > gpu.clusters[kernel.splits - 1] * kernel.residents:
+            return False
+        if kernel.last_wave_splits > 1 and not hopper_costs.splits_last_wave(kernel, gpu, tiles):
             return False
         rereads_weights = m > 2 * kernel.tokens and 2 * kernel.tokens < min(widest, 192)
         return not (rereads_weights and tiles > 2 * gpu.sm_count)

@@ -41,10 +41,18 @@ COSTS = {
     "quantize_warp": 0.0243,  # which starts later, the less room a streaming kernel's warps leave it
     "fused_piece": 0.475,  # the latency of quantizing two steps of a token in the GEMM instead
     "fused_warp": 0.0263,  # and the work of it
+    "second_launch": 3.0,  # for a last wave that splits K
+    "idle_sms": 0.1,  # share of that split's saving that is lost, since idle SMs leave power to the others
 } | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
 # In a decode step of `accelerate`, a small kernel runs before each layer. Memory idles meanwhile, unless a ring is
 # being filled, and a streaming kernel fills only one stage that early.
 CHAINED_COSTS = COSTS | {"stream_start": 2.0}
+
+
+def splits_last_wave(kernel: Kernel, gpu: Gpu, tiles: int) -> bool:
+    """As csrc/sm90/pipeline.cuh decides."""
+    splits = kernel.last_wave_splits
+    return splits > 1 and tiles > gpu.sm_count and 0 < tiles % gpu.sm_count <= gpu.clusters[splits - 1]
 
 
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
@@ -61,7 +69,7 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     stages, _, residents = footprint(kernel, gpu, shape, m)
     if rounds == 1:  # spread_evenly
         residents = min(residents, kernel.residents if wave * kernel.splits == gpu.sm_count else 1)
-    after_quantizer = shape.quantizes_to is not None and not family.quantizes
+    after_quantizer = (shape.quantizes_to is not None and not family.quantizes) or shape.has_order  # or the gather
     ctas = 1 if family.skeleton.persistent and kernel.splits == 1 else rounds
     together, prefetches = min(ctas, residents), ctas < residents
     waves = -(-rounds // together)
@@ -101,5 +109,8 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     dram = megabytes * per_mb
     fetched = load * steps * (weight_bytes + tokens * family.x_bytes)
     busy = concurrent(load * steps * work, latency, fetched / 1e3 * costs["l2_per_kb"])
+    if splits_last_wave(kernel, gpu, kernel.tiles(shape, m)):
+        busy = busy * (1 - (1 - 1 / kernel.last_wave_splits) * (1 - costs["idle_sms"]) / rounds)
+        extra = extra + costs["second_launch"] + units * octets * costs["exchange"] * (1 - 1 / kernel.last_wave_splits)
     cold = (not prefetches) * costs["cold_start"] * dram / (dram + busy)
     return start + extra + cold + stalls * busy + concurrent(dram, busy, sharpness=costs["dram_overlap"])

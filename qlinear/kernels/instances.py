@@ -35,15 +35,7 @@ def _family(family: str, codes: str, *sizes: tuple[int, int, tuple[int, ...]]) -
 _8, _12, _16 = (4, 8), (4, 8, 12), (4, 8, 16)  # up to this many warps
 _ANY = (4, 8, 12, 16)
 _4_BITS = "Int4 Mxfp4 Nvfp4"
-_LOCKSTEP = (
-    (64, 16, (4,)),
-    (64, 32, (4,)),
-    (64, 64, (4,)),
-    (128, 32, (8,)),
-    (128, 64, (4,)),
-    (256, 32, (8,)),
-    (256, 64, (8,)),
-)
+_NARROW = (64, 16, (4,)), (64, 32, (4,)), (64, 64, (4,)), (128, 64, (4,))
 
 # fmt: off
 INSTANCES = (
@@ -51,10 +43,11 @@ INSTANCES = (
     *_family("stream", _4_BITS, (16, 16, _ANY), (32, 16, _ANY), (48, 16, _8), (32, 32, _8)),
     *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _ANY), (32, 8, _ANY), (32, 16, _8), (32, 32, _8)),
     *_family("fused", "Int4 PlainInt8 PlainE4m3", (16, 4, _16)),
-    *_family("mma16", f"{_4_BITS} Int8", *_LOCKSTEP, (256, 128, (8,))),
-    *_family("mma16", "Int4", (128, 16, (8,)), (192, 64, (4,)), (128, 128, (4,))),
-    *_family("widened", "PlainE4m3", *_LOCKSTEP, (256, 96, (8,))),
-    *_family("mma8", "Int4 PlainInt8 PlainE4m3", *_LOCKSTEP, (128, 128, (4,)), (256, 128, (8,))),
+    *_family("mma16", f"{_4_BITS} Int8", *_NARROW, (192, 64, (4,)), (128, 128, (4,))),
+    *_family("mma16", f"{_4_BITS} Int8", (256, 32, (8,)), (256, 64, (8,)), (256, 128, (8,))),
+    *_family("widened", "PlainE4m3", *_NARROW, (256, 96, (8,))),
+    *_family("mma8", "Int4", *_NARROW, (128, 96, (4,))),
+    *_family("mma8", "PlainInt8 PlainE4m3", *_NARROW, (128, 128, (4,))),
     *_family("wgmma16", _4_BITS, (0, 8, _ANY), (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY)),
     *_family("wgmma16", _4_BITS, (0, 96, _12), (0, 128, _12), (0, 192, (8,)), (0, 256, (8,))),
     *_family("wgmma16", "Int8", (0, 16, _ANY), (0, 32, _ANY), (0, 64, _ANY), (0, 128, _8), (0, 256, (8,))),

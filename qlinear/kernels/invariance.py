@@ -10,9 +10,10 @@ def best_order(kernels: Iterable[Kernel], sizes: Sequence[int], estimate: Callab
     """The order that costs the least over all the `sizes`, by the geometric mean."""
     by_order: dict[Order, list[Kernel]] = {}
     for kernel in kernels:
-        by_order.setdefault(kernel.order, []).append(kernel)
+        if order := kernel.order:
+            by_order.setdefault(order, []).append(kernel)
 
-    def cost(alike: list[Kernel]) -> float:
-        return sum(math.log(min(estimate(kernel, size) for kernel in alike)) for size in sizes)
+    def cost(order: Order) -> float:
+        return sum(math.log(min(estimate(kernel, size) for kernel in by_order[order])) for size in sizes)
 
-    return min(by_order.values(), key=cost)[0].order
+    return min(by_order, key=cost)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qlinear import fp4
 from qlinear.activations import StaticRange
 from qlinear.kernels import fp4_tiling, tiling
 from qlinear.kernels.tiling import STEP, STRIP
@@ -214,17 +213,6 @@ def unpack_groups(packed: PackedWeight) -> tuple[Tensor, Tensor | None]:
     split = STRIP * scale_dtype.itemsize
     zeros = tiling.untile_groups(packed.groups[..., split:], layout.zeros.dtype) if layout.zeros else None
     return tiling.untile_groups(packed.groups[..., :split], scale_dtype), zeros
-
-
-def largest_weights(packed: PackedWeight) -> Tensor:
-    """A bound on the weights of each channel, or of each block of channels, that its scales give."""
-    if packed.layout.weights.is_fp4:
-        scales, global_scale = _fp4_scales(packed)
-        largest = scales.float().amax(1, keepdim=True)
-        return 6 * (largest if global_scale is None else fp4.with_global_scale(largest, global_scale))[:, 0]
-    if packed.layout.tiled:
-        return cast(Tensor, packed.channels).float().exp2()
-    return unpack_groups(packed)[0].float().abs().amax(1) * torch.finfo(torch.float8_e4m3fn).max
 
 
 def _fp4_scales(packed: PackedWeight) -> tuple[Tensor, Tensor | None]:

@@ -14,7 +14,8 @@ Ranges = Sequence[tuple[int, Kernel]]  # (smallest M, kernel), in rising order o
 def encode(ranges: Ranges) -> str:
     """The text that csrc/common/plan.cpp reads. One line, since Inductor quotes it in comments."""
     return ";".join(
-        f"{m} {kernel.instance.name} {kernel.warps} {kernel.splits} {kernel.residents}" for m, kernel in ranges
+        f"{m} {kernel.instance.name} {kernel.warps} {kernel.splits} {kernel.residents} {kernel.last_wave_splits}"
+        for m, kernel in ranges
     )
 
 

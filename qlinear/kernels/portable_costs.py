@@ -1,5 +1,6 @@
 """Where the time goes without Hopper's own instructions: in the mma.sync kernels, and in expanding a weight."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,46 +15,47 @@ GRANULE = 32  # a wide tile skips absent tokens in runs of this many
 # step, the work of converting a unit (a strip by a step), and that of multiplying it by 8 tokens.
 TERMS = ("start", "step", "unit", "octet")
 FAMILY_COSTS = {
-    "stream": (1.5, 0.25, 0.015, 0.012),
-    "mma16": (2.0, 0.08, 0.012, 0.0085),
-    "widened": (2.0, 0.08, 0.025, 0.0095),
-    "mma8": (2.0, 0.08, 0.008, 0.006),
+    "stream": (2.26, 0.399, 0.0287, 0.00441),
+    "mma16": (1.9, 0.0997, 0.034, 0.007),
+    "widened": (0.49, 0.0309, 0.0493, 0.00832),
+    "mma8": (2.52, 0.127, 0.00344, 0.00562),
 }
 COSTS = {
-    "dram_per_mb": 0.25,
-    "plain_per_mb": 0.08,  # what a streaming kernel adds to gather a row-major weight
-    "l2_per_kb": 0.012,  # into one SM
-    "ring": 0.6,  # the latency of a load, which a ring's stages share
-    "read": 0.004,  # a lockstep warp's loads of 8 tokens' step
-    "overlap": 3.0,  # how sharply the slower of an SM's concurrent activities hides the faster
-    "dram_overlap": 3.0,  # the same, between the SMs and memory
-    "wave": 1.0,  # replacing an SM's CTAs with the next
-    "store": 0.008,  # per 16 x 8 sums
-    "warp": 0.045,  # setting up one warp of a streaming kernel, and adding its sums
-    "quantize": 2.0,  # a separate kernel for the activations
-    "fused_piece": 0.5,  # quantizing two steps of a token in the GEMM instead
-    "library_start": 6.0,  # expanding some rows, and a library's product with them
-    "library_tile": 0.38,  # a step of 128 tokens by 64 channels there
-    "expand_per_mb": 0.28,
+    "dram_per_mb": 0.204,
+    "plain_per_mb": 0.0572,  # what a streaming kernel adds to gather a row-major weight
+    "l2_per_kb": 0.0136,  # into one SM
+    "ring": 0.0421,  # the latency of a load, which a ring's stages share
+    "read": 0.00794,  # a lockstep warp's loads of 8 tokens' step
+    "overlap": 3.73,  # how sharply the slower of an SM's concurrent activities hides the faster
+    "dram_overlap": 2.52,  # the same, between the SMs and memory
+    "wave": 1.54,  # replacing an SM's CTAs with the next
+    "store": 0.00293,  # per 16 x 8 sums
+    "warp": 0.0149,  # setting up one warp of a streaming kernel, and adding its sums
+    "quantize": 1.73,  # a separate kernel for the activations
+    "fused_piece": 0.575,  # quantizing two steps of a token in the GEMM instead
+    "library_start": 4.78,  # expanding some rows, and a library's product with them
+    "library_tile": 0.289,  # a step of 128 tokens by 64 channels there
+    "expand_per_mb": 0.201,
 } | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
 
 
 class Pace(NamedTuple):
-    """How many times as long as on an H200 these take. The first two are for one SM."""
+    """How many times as long as on an H200 these take."""
 
-    mma: float
-    library: float
+    cycle: float
+    mma: float  # in cycles
+    library: float  # a tile of its product on one SM; infinite where the tensor cores hold it to our kernels' speed
     memory: float
 
 
-# By compute capability, from the data sheets of each generation's usual cards. Only Hopper's was measured.
+# By compute capability, as estimates for each generation's usual cards. Only Hopper was measured.
 PACES = {
-    (8, 0): Pace(1.6, 2.2, 2.4),
-    (8, 6): Pace(3.3, 4.0, 6.0),
-    (8, 9): Pace(2.5, 3.0, 5.0),
-    (9, 0): Pace(1.0, 1.0, 1.0),
-    (10, 0): Pace(1.0, 0.55, 0.6),
-    (12, 0): Pace(2.5, 3.0, 2.7),
+    (8, 0): Pace(1.4, 1.0, 2.6, 2.4),
+    (8, 6): Pace(1.15, 4.0, math.inf, 6.0),
+    (8, 9): Pace(0.8, 4.0, math.inf, 5.0),
+    (9, 0): Pace(1.0, 1.0, 1.0, 1.0),
+    (10, 0): Pace(1.0, 1.0, 0.55, 0.6),
+    (12, 0): Pace(0.8, 4.0, math.inf, 2.7),
 }
 
 
@@ -98,7 +100,9 @@ def estimate_tiles(
             octets = min(octets, int(-(-rows // GRANULE)) * GRANULE // 8)
         work = kernel.strips * (unit + octets * octet * pace.mma)
         work = overlapped(
-            work, kernel.warps * octets * costs["read"] * family.x_bytes / 256, sharpness=costs["overlap"]
+            work,
+            kernel.warps * octets * costs["read"] * family.x_bytes / 256,
+            sharpness=costs["overlap"],
         )
         turns, chain = shape.steps, step + 4 * work / kernel.warps
         ending = rounds * kernel.strips * octets * costs["store"]
@@ -111,7 +115,12 @@ def estimate_tiles(
     fetched = rounds * shape.steps * (kernel.strips * shape.block_bytes + rows * family.x_bytes) / 1e3
     busy = overlapped(rounds * shape.steps * work, latency, fetched * costs["l2_per_kb"], sharpness=costs["overlap"])
     dram = weights * shape.strips * shape.steps * shape.block_bytes / 1e6 * per_mb * pace.memory
-    return start + ending + (waves - 1) * costs["wave"] + overlapped(dram, busy, sharpness=costs["dram_overlap"])
+    return (
+        start
+        + ending
+        + (waves - 1) * costs["wave"]
+        + overlapped(dram, busy * pace.cycle, sharpness=costs["dram_overlap"])
+    )
 
 
 def estimate_expanded(gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:

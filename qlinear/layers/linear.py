@@ -52,6 +52,7 @@ class QuantLinear(nn.Module):
     _planned_gpu: int | None
     _kernel_dtypes: tuple[torch.dtype, ...]
     _has_wide_scales: bool  # if so, those are not all. The usual call reads only this, for the same reason
+    _expansion: Expansion | None
     _adds_up_as = 0  # if batch-invariant: the N of the layer whose best order of sums it keeps to
 
     def __init__(self, packed: PackedWeight, scheme: Scheme, bias: Tensor | None, float_dtype: torch.dtype) -> None:
@@ -188,7 +189,7 @@ class QuantLinear(nn.Module):
             return cpu.kernel_for(tokens, dtype, self._cpu_plan)
         if not self.codes.is_cuda or dtype not in (None, *self._kernel_dtypes):
             return "reference"
-        if self._expansion and self._expansion.takes(tokens, dtype or self._usual_dtype(), self.bias):
+        if self._expansion and self._expansion.takes(tokens, dtype, self.bias):
             return expansion.NAME
         return plan.look_up(self._ranges(), tokens).name
 
@@ -255,21 +256,18 @@ class QuantLinear(nn.Module):
             raise ValueError(f"bias must be [{self.out_features}], not {list(bias.shape)}")
         return nn.Parameter(stored_floats(bias, "bias values").to(device, copy=True).contiguous(), requires_grad=False)
 
-    def _target(self) -> tuple[Gpu, Shape]:
+    def _target(self, n: int = 0) -> tuple[Gpu, Shape]:
         gpu = ops.describe_gpu(self.codes.device.index)
-        return gpu, shape_of(self._layout, self.packed.width, gpu)
+        layout = self._layout._replace(n=n or self.out_features)
+        return gpu, shape_of(layout, self.packed.width, gpu, has_order=self.columns is not None)
 
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}
 
-    def _usual_dtype(self) -> torch.dtype:
-        return self._float_dtype if self._float_dtype in KERNEL_DTYPES else torch.bfloat16
-
     def _ranges(self, setting: Setting = Setting.ALONE) -> plan.Ranges:
         if self._forced_kernel in (None, expansion.NAME):
-            gpu, shape = self._target()
-            like = self._adds_up_as and shape_of(self._layout._replace(n=self._adds_up_as), self.packed.width, gpu)
-            return choose_kernels(gpu, shape, setting, invariant_order(gpu, like) if like else None)
+            order = invariant_order(*self._target(self._adds_up_as)) if self.batch_invariant else None
+            return choose_kernels(*self._target(), setting, order)
         if self._forced_kernel not in (kernels := self._kernels_by_name()):
             raise ops.KernelsUnavailableError(f"{self._forced_kernel} cannot run on this GPU; call force_kernel(None)")
         return [(1, kernels[self._forced_kernel])]
@@ -297,7 +295,7 @@ class QuantLinear(nn.Module):
         """Plans as soon as the weights are on a GPU, which leaves nothing for torch.compile or a capture to trip on."""
         self._layout_text = self._layout.as_text()
         self._plan, self._cpu_plan = "", cpu.plan_for(self._forced_kernel, self.batch_invariant)
-        self._expansion: Expansion | None = None
+        self._expansion = None
         self._planned_gpu, self._kernel_dtypes, self._has_wide_scales = None, KERNEL_DTYPES, False
         if self.codes.is_cuda:
             with contextlib.suppress(ops.KernelsUnavailableError):  # raised again by the first call that needs them

@@ -133,6 +133,7 @@ def test_batches_get_a_tiled_kernel_where_wgmma_cannot_serve(gpu, scheme, option
         (B200, {"scheme": "w4a16"}, True),
         (H100, {"scheme": "fp8-block", "weight_only": True}, True),
         (H100, {"scheme": "w4a16"}, False),
+        (RTX_4090, {"scheme": "w4a16"}, False),
         (B200, {"scheme": "w4a8-int8"}, False),
         (B200, {"scheme": "w4a16", "zeros": torch.float32}, False),
     ],
@@ -149,7 +150,8 @@ def test_an_invariant_plan_keeps_to_one_order_of_sums(gpu):
         weight = shape_of(layout_of(n=n, k=k, **variant), k, gpu)
         dense = choose_kernels(gpu, weight, order=invariant_order(gpu, weight))
         for ranges in (dense, expert_plans.choose_kernels(gpu, weight, 16, invariant=True)):
-            assert len({kernel.order for _, kernel in ranges}) == 1
+            (order,) = {kernel.order for _, kernel in ranges}
+            assert order is not None
 
 
 @pytest.mark.parametrize(("m", "family"), [(0, "stream"), (1, "stream"), (64, "wgmma16"), (10**6, "wgmma16")])
@@ -174,12 +176,19 @@ def test_a_narrow_layer_splits_k_to_fill_the_gpu():
     assert plan.look_up(choose_kernels(H100, shape("w4a16", 512, 16384)), 64).splits >= 4
 
 
+def test_a_short_last_wave_splits_k_but_never_for_experts():
+    weight = shape("w4a8-int8", 5120, 13824)
+    kernel = plan.look_up(choose_kernels(H100, weight), 1024)
+    assert kernel.last_wave_splits > 1 and kernel.tiles(weight, 1024) % H100.sm_count < H100.sm_count / 2
+    assert all(one.last_wave_splits == 1 for one in expert_plans.routable_kernels(H100, weight))
+
+
 def test_a_plan_is_looked_up_by_its_ranges():
     kernels = usable_kernels(H100, shape("w4a16"))
     small, large = kernels["stream-32x8-w8"], kernels["wgmma16-128x128-k2-solo"]
     ranges = [(1, small), (9, large)]
     assert [plan.look_up(ranges, m) for m in (8, 9)] == [small, large]
-    assert plan.encode(ranges) == "1 stream_32x8 8 1 2;9 wgmma16_128 8 2 1"
+    assert plan.encode(ranges) == "1 stream_32x8 8 1 2 1;9 wgmma16_128 8 2 1 1"
 
 
 @pytest.mark.parametrize(("m", "family"), [(8, "swapped"), (4096, "unswapped")])

@@ -118,6 +118,30 @@ def test_every_cta_takes_tile_after_tile(scheme, k):
 
 
 @pytest.mark.gpu
+def test_a_last_wave_that_splits_k(scheme):
+    layer = make_case(256, 1160, "cuda", scheme=scheme).layer
+    sms, cases = layer._target()[0].sm_count, {}
+    for name, kernel in layer._kernels_by_name().items():
+        if kernel.last_wave_splits > 1:
+            n = 16 * kernel.strips * (sms // 2 + 3) - 8
+            case = cases[n] = cases.get(n) or make_case(n, 1160, "cuda", bias=BF16, scheme=scheme)
+            case.layer.force_kernel(name)
+            case.check(torch.randn(2 * kernel.tokens - 3, 1160, device="cuda", dtype=BF16), label=name)
+    if not cases:
+        pytest.skip("needs the sm_90a code")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8-int8", "w4a8-fp8"])
+@pytest.mark.parametrize(("m", "k"), [(1, 4608), (3, 1061), (16, 8200), (6, 96)])
+@pytest.mark.filterwarnings("ignore:qlinear. g_idx makes uneven")
+def test_act_order_of_few_rows_which_a_quantizer_follows_itself(device, scheme, m, k):
+    case = make_case(72, k, device, 32 if k < 128 else 128, act_order=True, scheme=scheme)
+    x = torch.full((m, k + 8), torch.nan, device=device, dtype=BF16)[:, :k].normal_()
+    for kernel in every_instance(case.layer):
+        case.check(x, label=kernel)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("first", "stride"), [(0, 264), (8, 272), (16, 272)])
 def test_large_inputs_whose_rows_straddle_sectors(first, stride):
     case = make_case(2048, 256, "cuda")

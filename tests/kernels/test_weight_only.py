@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from helpers import Case, activations, every_instance, make_case
+from helpers import Case, activations, every_instance, fp4_case, make_case, random_fp4
 from qlinear import QuantLinear
-from qlinear.kernels.layout import largest_weights
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 gpu = pytest.mark.gpu
@@ -26,11 +25,16 @@ def test_fp8_weights_on_every_kernel(device, dtype, scheme, m, n, k):
         case.check(x, label=kernel)
 
 
-@pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "mxfp4", "nvfp4", "fp8-channel"])
-def test_the_scales_bound_each_channels_weights_closely(scheme):
-    case = make_case(40, 4096, "cpu", scheme=scheme)
-    ratios = largest_weights(case.layer.packed)[:40] / case.weight.abs().amax(1)
-    assert (ratios >= 1 - 1e-6).all() and (ratios < 4).all()
+@gpu
+@pytest.mark.parametrize(
+    ("global_scale", "dtype", "expands"), [(0.25, BF16, True), (0.3, BF16, False), (0.25, FP16, False)]
+)
+def test_fp4_is_expanded_only_where_that_is_exact(global_scale, dtype, expands):
+    case = fp4_case("nvfp4", *random_fp4("nvfp4", 40, 256, "cuda")[:2], float(torch.tensor(global_scale)))
+    case.layer.force_kernel("expanded")
+    x = torch.randn(9, 256, device="cuda", dtype=dtype)
+    assert (case.layer.kernel_for(x) == "expanded") == expands
+    case.check(x)
 
 
 @gpu
@@ -62,4 +66,4 @@ def test_a_large_weight_is_expanded_in_bounded_memory(bias):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     y = case.layer(x)
-    assert torch.cuda.max_memory_allocated() - before - y.nbytes <= 130 * 2**20
+    assert torch.cuda.max_memory_allocated() - before - 2 * y.nbytes <= 130 * 2**20

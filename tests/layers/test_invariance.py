@@ -59,7 +59,7 @@ def test_all_kernels_of_an_order_give_the_same_bits(dtype, options):
     for name, kernel in layer._kernels_by_name().items():
         layer.force_kernel(name)
         first_name, first = firsts.setdefault(kernel.order, (name, layer(x)))
-        assert torch.equal(layer(x), first), (name, first_name)
+        assert kernel.order is None or torch.equal(layer(x), first), (name, first_name)
 
 
 @pytest.mark.filterwarnings("ignore:qlinear. this input runs on the slow")
