@@ -8,6 +8,7 @@ python -m evals.tune check times.json      # how far the present constants are f
 import functools
 import itertools
 import json
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,8 @@ def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
     ranked = sorted((kernel for kernel in guesses if guesses[kernel] < limit), key=guesses.__getitem__)
     families = [[kernel.name for kernel in ranked if kernel.instance.family == family] for family in FAMILIES]
     times, names = {}, [name for names in families for name in names[:MOST_PER_FAMILY]]
-    if not gpu.hopper and m >= expansion.FEWEST_TOKENS and expansion.NAME in layers[0].available_kernels():
+    may_expand = not gpu.hopper and math.isfinite(portable_costs.pace_of(gpu).library)
+    if may_expand and m >= expansion.FEWEST_TOKENS and expansion.NAME in layers[0].available_kernels():
         names.append(expansion.NAME)
     for name in names:
         for layer in layers:

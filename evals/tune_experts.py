@@ -11,6 +11,7 @@ import torch
 from evals import fitting
 from qlinear import QuantExperts
 from qlinear.bench.experts import Sizes, block_microseconds, random_blocks, random_routings
+from qlinear.kernels import ops
 from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
 from qlinear.kernels.expert_plans import COSTS, Load, contenders, estimate
 from qlinear.kernels.families import FAMILIES, Kernel
@@ -58,6 +59,8 @@ def time_block(blocks: list[QuantExperts], sizes: Sizes, tokens: int) -> list[di
 
 @torch.no_grad()
 def measure(path: Path, schemes: list[str]) -> None:
+    if not ops.describe_gpu(torch.cuda.current_device()).hopper:
+        raise SystemExit("Off Hopper, experts go by the dense layers' constants, which evals.tune fits.")
     rows = []
     for scheme, sizes in itertools.product(schemes, map(Sizes._make, FITTED_BLOCKS + HELD_OUT_BLOCKS)):
         blocks = random_blocks(sizes, scheme)

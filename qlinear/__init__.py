@@ -7,7 +7,8 @@ from qlinear.api import quantize_model
 from qlinear.hf import require_transformers
 from qlinear.kernels.scaled_mm import scaled_mm
 from qlinear.layers.experts import QuantExperts
-from qlinear.layers.linear import QuantLinear, set_batch_invariant
+from qlinear.layers.invariance import set_batch_invariant
+from qlinear.layers.linear import QuantLinear
 from qlinear.plugins import register
 
 if TYPE_CHECKING:

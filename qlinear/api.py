@@ -5,7 +5,10 @@ from typing import Any
 from torch import nn
 
 from qlinear.hf import transformers_is_recent
+from qlinear.kernels.invariance import require_row_scales
 from qlinear.layers.floats import linear_base
+from qlinear.layers.invariance import set_batch_invariant
+from qlinear.layers.linear import has_quantized_layers
 from qlinear.layers.sharded import is_sharded
 from qlinear.models.anatomy import transformers_models
 from qlinear.models.convert import Report, convert_layers, require_finite
@@ -14,7 +17,13 @@ from qlinear.models.targets import select_layers
 
 
 def quantize_model(
-    model: nn.Module, scheme: Config = "w4a16", *, skip: Patterns = (), include: Patterns = (), **options: Any
+    model: nn.Module,
+    scheme: Config = "w4a16",
+    *,
+    skip: Patterns = (),
+    include: Patterns = (),
+    batch_invariant: bool = False,
+    **options: Any,
 ) -> Report:
     """Replaces the nn.Linear and Conv1D layers of `model` with QuantLinear, and its MoE experts with QuantExperts.
 
@@ -26,6 +35,7 @@ def quantize_model(
         skip: modules to leave float, with all that they hold. Each is a run of a name's dotted parts,
             and may use shell wildcards: "down_proj", "mlp.gate", "model.layers.0", "*.layers.3?".
         include: modules to quantize that would otherwise stay float, such as "lm_head".
+        batch_invariant: whether a row's bits from the quantized layers must not depend on the other rows.
         options: such as `group_size` (-1: per channel); they override the scheme's.
 
     Bad weights raise an error before anything is replaced.
@@ -47,9 +57,13 @@ def quantize_model(
 
     selection = select_layers(model, rules, SaveNames(model).stored if integrated and "" in inner else str)
     selection.require_dynamic()
+    for name, choice in selection.choices().items() if batch_invariant else ():
+        require_row_scales(name, choice.scheme.activation_scope)
     for one in inner.values():
         require_finite(one)
     report = convert_layers(model, selection, rules.default.scheme)
+    if batch_invariant and has_quantized_layers(model):
+        set_batch_invariant(model, batch_invariant)
     for one in inner.values() if integrated and report.converted else ():
         attach_quantizer(one)
     selection.notices.warn()

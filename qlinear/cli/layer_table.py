@@ -41,7 +41,9 @@ def layer_rows(
 def _kernel_names(layer: PackedLayer, gpu: Gpu, batches: Sequence[int]) -> list[str]:
     shape = shape_of(layer.packed.layout, layer.packed.width, gpu, has_order=layer.packed.columns is not None)
     ranges, expands_from = choose_kernels(gpu, shape), expansion.smallest_m(gpu, layer.packed.layout, shape)
-    return [expansion.NAME if expands_from and m >= expands_from else plan.look_up(ranges, m).name for m in batches]
+    # Which of the two depends on the input's type and on the scales.
+    either = (f"{expansion.NAME} or " if expands_from and m >= expands_from else "" for m in batches)
+    return [first + plan.look_up(ranges, m).name for first, m in zip(either, batches, strict=True)]
 
 
 def _expert_rows(

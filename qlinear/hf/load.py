@@ -28,7 +28,8 @@ from qlinear.hf.config import checked_class, empty_model, generation_config, mod
 from qlinear.hf.match import RECOMPUTED, Match
 from qlinear.hf.quantizer import QuantizationConfig, Request
 from qlinear.hf.survey import survey_of
-from qlinear.layers.linear import has_quantized_layers, set_batch_invariant
+from qlinear.layers.invariance import set_batch_invariant
+from qlinear.layers.linear import has_quantized_layers
 from qlinear.models.rules import Patterns
 from qlinear.scheme import OPTIONS, presets
 
@@ -112,8 +113,9 @@ def from_pretrained(
     if trusted and model.can_generate() and checkpoint.fetch("custom_generate/generate.py"):
         own = model.load_custom_generate(checkpoint.name, trust_remote_code=True, **hub)
         model.generate = functools.partial(own, model=model)
-    set_batch_invariant(model, batch_invariant)
-    if not has_quantized_layers(model):
+    if has_quantized_layers(model):
+        set_batch_invariant(model, batch_invariant)
+    else:
         for part in model.modules():
             if hasattr(part, "hf_quantizer"):
                 part.hf_quantizer.remove_quantization_config(part)

@@ -31,7 +31,7 @@ class Expansion(NamedTuple):
             return None
         with torch.cuda.device(packed.codes.device):
             torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]  # which a capture could not create
-        return cls(smallest_m, not kind.is_fp4 and _fits_fp16(packed))
+        return cls(smallest_m, not kind.is_fp4 and fits_fp16(packed))
 
     def takes(self, m: int, dtype: torch.dtype | None, bias: Tensor | None) -> bool:
         """Without a dtype, the input is taken to have a 16-bit bias's, or else bfloat16."""
@@ -44,11 +44,15 @@ class Expansion(NamedTuple):
         return f"|{self.smallest_m} {self.holds_fp16:d}"
 
 
-def _fits_fp16(packed: PackedWeight) -> bool:
+def fits_fp16(packed: PackedWeight) -> bool:
     if packed.layout.tiled:
         largest = cast(Tensor, packed.channels).float().exp2()
-    else:
-        largest = unpack_groups(packed)[0].float().abs().amax(1) * torch.finfo(torch.float8_e4m3fn).max
+    else:  # a block's scale says little of a small channel in it
+        scales = unpack_groups(packed)[0].float().abs()
+        runs = (packed.codes & 0x7F).split(packed.layout.group_size, 1)  # without signs, codes order as numbers do
+        peaks = torch.stack([run.amax(1) for run in runs], 1).view(torch.float8_e4m3fn).float()
+        blocks = torch.arange(len(peaks), device=peaks.device) // packed.layout.block_rows
+        largest = (peaks * scales[blocks]).amax(1)
     return bool(((largest == 0) | (largest.clamp(*FP16_RANGE) == largest)).all())
 
 

@@ -109,8 +109,8 @@ def whole_block_in_torch(x: Tensor, index: Tensor, weights: Tensor, *arguments: 
 
 
 def gated(gate: Callable[..., Tensor], products: Sequence[Tensor], invariant: bool) -> Tensor:
-    """On a CPU, the last bit of an activation depends on whether its element falls into a whole vector."""
-    if invariant and products[0].is_cpu and len(products[0]):
+    """On a CPU, torch's own kernels compute the elements after the last whole vector in another way."""
+    if invariant and products[0].is_cpu and not torch.compiler.is_compiling() and len(products[0]):
         return torch.cat([gate(*rows) for rows in zip(*(part.split(1) for part in products), strict=True)])
     return gate(*products)
 

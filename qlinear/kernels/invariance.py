@@ -17,3 +17,11 @@ def best_order(kernels: Iterable[Kernel], sizes: Sequence[int], estimate: Callab
         return sum(math.log(min(estimate(kernel, size) for kernel in by_order[order])) for size in sizes)
 
     return min(by_order, key=cost)
+
+
+def require_row_scales(name: str, scope: str) -> None:
+    if scope == "tensor":
+        raise ValueError(
+            f"{name} cannot be batch-invariant, since all the rows of its input share one dynamic scale. A scheme such "
+            "as fp8-channel gives each its own, and keeps a checkpoint's weights as they are"
+        )

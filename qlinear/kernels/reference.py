@@ -14,14 +14,19 @@ def linear(x: Tensor, packed: PackedWeight, bias: Tensor | None, invariant: bool
     values = quantized_input(x.contiguous(), packed)  # or the order of the sums would depend on the strides
     values, bias = values.to(dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(x.device.type, enabled=False):
-        y = (_row_by_row if invariant and x.numel() else torch.nn.functional.linear)(values, weight, bias)
+        y = (_row_by_row if invariant else torch.nn.functional.linear)(values, weight, bias)
     return y.to(x.dtype).contiguous()
 
 
+# An op of its own, or the compiler would unroll it for each M.
+@torch.library.custom_op("qlinear::row_by_row", mutates_args=())
 def _row_by_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A library's order of sums depends on M, and on where a row lies in memory."""
     rows = [torch.nn.functional.linear(row.clone(), weight, bias) for row in x.reshape(-1, x.shape[-1])]
-    return torch.stack(rows).view(*x.shape[:-1], -1)
+    return (torch.stack(rows) if rows else x.new_empty(0)).view(*x.shape[:-1], len(weight))
+
+
+_row_by_row.register_fake(lambda x, weight, _: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 def quantized_input(x: Tensor, packed: PackedWeight) -> Tensor:

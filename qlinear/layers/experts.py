@@ -15,7 +15,8 @@ from qlinear.kernels.experts import Gate
 from qlinear.layers.dispatch import is_offloaded
 from qlinear.layers.expert_layers import Expert, layers_from_quantized
 from qlinear.layers.grouped import GroupedLinear, fetched, is_fused, most_direct_pairs, obstacle
-from qlinear.layers.linear import INPUT_DTYPES, set_batch_invariant
+from qlinear.layers.invariance import set_batch_invariant
+from qlinear.layers.linear import INPUT_DTYPES
 from qlinear.layers.views import watch
 from qlinear.number_types import FLOAT_TYPES
 from qlinear.scheme import Scheme, load_scheme

@@ -15,6 +15,7 @@ from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
 from qlinear.kernels.expansion import Expansion
 from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.heuristic import Setting, choose_kernels, invariant_order
+from qlinear.kernels.invariance import require_row_scales
 from qlinear.kernels.layout import BUFFERS, KERNEL_DTYPES, SCOPES, PackedWeight, describe_header, pack, unpack
 from qlinear.layers.floats import float_weight
 from qlinear.layers.gradients import FrozenWeight
@@ -174,7 +175,17 @@ class QuantLinear(nn.Module):
 
     @batch_invariant.setter
     def batch_invariant(self, wanted: bool) -> None:
-        set_batch_invariant(self, wanted)
+        self.check_invariance(wanted, "the layer")
+        if wanted != self.batch_invariant:
+            self.add_up_as(self.out_features if wanted else 0)
+
+    def check_invariance(self, wanted: bool, name: str) -> None:
+        """Raises what setting `batch_invariant` would."""
+        if not isinstance(wanted, bool):
+            raise TypeError(f"batch_invariant must be True or False, not {wanted!r}")
+        if wanted:
+            require_row_scales(name, SCOPES[self._layout.scope])
+            self._require_steady(self._forced_kernel)
 
     def add_up_as(self, n: int) -> None:
         """Keeps to the order of sums that suits a layer of `n` channels. 0 lets every M have its own."""
@@ -203,6 +214,8 @@ class QuantLinear(nn.Module):
         """Runs every call on the named kernel. None hands the choice back to the heuristic."""
         if name is not None and name not in self.available_kernels():
             raise ValueError(f"no kernel {name!r} for this layer on {self.codes.device}; see available_kernels()")
+        if self.batch_invariant:
+            self._require_steady(name)
         self._forced_kernel = name
         self._prepare()
 
@@ -255,6 +268,11 @@ class QuantLinear(nn.Module):
         if bias.shape != (self.out_features,):
             raise ValueError(f"bias must be [{self.out_features}], not {list(bias.shape)}")
         return nn.Parameter(stored_floats(bias, "bias values").to(device, copy=True).contiguous(), requires_grad=False)
+
+    def _require_steady(self, forced: str | None) -> None:
+        kernel = self._kernels_by_name().get(forced) if forced else None
+        if forced in (expansion.NAME, cpu.GEMM) or (kernel and kernel.order is None):
+            raise ValueError(f"{forced} cannot be forced on a batch-invariant layer, since its bits depend on M")
 
     def _target(self, n: int = 0) -> tuple[Gpu, Shape]:
         gpu = ops.describe_gpu(self.codes.device.index)
@@ -330,19 +348,3 @@ class QuantLinear(nn.Module):
 
 def has_quantized_layers(model: nn.Module) -> bool:
     return any(isinstance(module, QuantLinear) for module in model.modules())
-
-
-def set_batch_invariant(model: nn.Module, wanted: bool = True) -> None:
-    """Makes a row's bits from every quantized layer of `model` independent of the other rows, and of their count."""
-    if not isinstance(wanted, bool):
-        raise TypeError(f"batch_invariant must be True or False, not {wanted!r}")
-    layers = {name: one for name, one in model.named_modules() if isinstance(one, QuantLinear)}
-    for name, layer in layers.items():
-        if wanted and SCOPES[layer._layout.scope] == "tensor":
-            raise ValueError(
-                f"{name or 'the layer'} cannot be batch-invariant, since all the rows of its input share one dynamic "
-                "scale. A scheme such as fp8-channel gives each its own, and keeps a checkpoint's weights as they are"
-            )
-    for layer in layers.values():
-        if layer.batch_invariant != wanted:
-            layer.add_up_as(layer.out_features if wanted else 0)

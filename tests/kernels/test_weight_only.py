@@ -5,6 +5,7 @@ import torch
 
 from helpers import Case, activations, every_instance, fp4_case, make_case, random_fp4
 from qlinear import QuantLinear
+from qlinear.kernels.expansion import fits_fp16
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 gpu = pytest.mark.gpu
@@ -67,3 +68,12 @@ def test_a_large_weight_is_expanded_in_bounded_memory(bias):
     before = torch.cuda.memory_allocated()
     y = case.layer(x)
     assert torch.cuda.max_memory_allocated() - before - 2 * y.nbytes <= 130 * 2**20
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "fp8-block", "fp8-channel", "fp8-tensor"])
+@pytest.mark.parametrize(("size", "fits"), [(1.0, True), (1e-4, False), (1e7, False)])
+def test_one_channel_outside_fp16s_range_is_noticed(scheme, size, fits):
+    linear = torch.nn.Linear(300, 200)
+    linear.weight.data[150] *= size
+    found = fits_fp16(QuantLinear.from_float(linear, scheme).packed)
+    assert found == fits

@@ -136,3 +136,34 @@ def test_one_scale_for_a_whole_batch_is_refused_before_anything_changes():
     assert not model[0].batch_invariant
     with pytest.raises(TypeError, match="True or False"):
         model[0].batch_invariant = "no"
+
+
+def test_it_cannot_be_set_too_early_or_beside_a_kernel_that_varies():
+    model = torch.nn.Sequential(torch.nn.Linear(128, 16))
+    with pytest.raises(ValueError, match="quantize first"):
+        qlinear.set_batch_invariant(model)
+    with pytest.raises(ValueError, match="0 cannot be batch-invariant"):
+        qlinear.quantize_model(model, "fp8-tensor", batch_invariant=True)
+    assert type(model[0]) is torch.nn.Linear
+    qlinear.quantize_model(model, batch_invariant=True)
+    with pytest.raises(ValueError, match="cpu-gemm cannot be forced"):
+        model[0].force_kernel("cpu-gemm")
+    model[0].batch_invariant = False
+    model[0].force_kernel("cpu-gemm")
+    with pytest.raises(ValueError, match="cpu-gemm cannot be forced"):
+        model[0].batch_invariant = True
+
+
+def test_compiled_code_serves_every_m():
+    layer, block = make_case(24, 128, "cpu").layer, Block.random("w4a16", 3, 128, 32, "cpu")
+    block.layer.recipe = block.layer.recipe._replace(finish=lambda y, _: y)
+    for module, inputs in (
+        (layer, lambda m: [torch.randn(m, 128).double()]),
+        (block.layer, lambda m: block.routing(m, 2)),
+    ):
+        module.batch_invariant = True
+        torch.compiler.reset()
+        compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+        compiled(*inputs(5))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            torch.testing.assert_close(compiled(*(given := inputs(9))), module(*given))

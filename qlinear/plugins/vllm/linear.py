@@ -12,7 +12,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from qlinear import private_names
 from qlinear.layers import merged
-from qlinear.layers.linear import QuantLinear, set_batch_invariant
+from qlinear.layers.linear import QuantLinear
 from qlinear.layers.weight_view import WeightView
 from qlinear.plugins.vllm import log, options
 from qlinear.plugins.vllm.parts import Part, as_module
@@ -63,10 +63,10 @@ class QlinearLinearMethod(LinearMethodBase):  # type: ignore[misc]
         del layer.weight
         layer.weight = WeightView(dequantize, self._blank.shape, self._blank.dtype, self._sheet.device)
         layer.launches = nn.ModuleList(launches)
-        set_batch_invariant(layer.launches, options.is_batch_invariant(self._engine))
         private_names.require_quant_method(layer)
         for index, launch in enumerate(launches):
             if isinstance(launch, QuantLinear):
+                launch.batch_invariant = options.is_batch_invariant(self._engine)
                 part = f"part {index + 1} of {len(launches)}, " * (len(launches) > 1)
                 log.kernels(
                     self._name,
