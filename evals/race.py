@@ -92,7 +92,7 @@ def summarized(speeds: Sequence[float]) -> str:
 
 def show_regimes(title: str, cells: list[Cell]) -> None:
     rows = [[f"`{scheme}`", *map(mean_and_worst, by_regime(own))] for scheme, own in by_scheme(cells).items()]
-    show(title, ["Scheme", *REGIMES], rows)
+    show(title, ["Scheme", *REGIMES][: len(rows[0])], rows)
 
 
 def show_tables(main: list[Cell], spaced: list[Cell], others: list[Cell]) -> None:
@@ -165,7 +165,8 @@ def draw(cells: Sequence[Cell]) -> Figure:
 
 def main() -> None:
     cells = read("race-h100.json")
-    show_tables(cells, read("race-spaced-h100.json"), read("race-other-shapes-h100.json"))
+    show_tables(cells, read("race-spaced-h100.json"), read("race-other-shapes-h200.json"))
+    show_regimes("Spaced, on an H200", read("race-spaced-h200.json"))
     show_regimes("FP4", read("race-fp4-h200.json"))
     show_portable(read("race-sm80-h200.json"))
     show_experts("Experts", "experts-h200.json")

@@ -49,7 +49,6 @@ struct Place {
   const Tile& tile;
   int strip, lane;
 
-  __device__ int channel() const { return strip * kStripChannels + lane / 4 * 2; }
   // Among all the experts' channels. Past the end, it is the last strip's.
   __device__ int stored_channel() const {
     return (tile.expert_strip + min(strip, problem.strips - 1)) * kStripChannels + lane / 4 * 2;
