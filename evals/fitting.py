@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qlinear.kernels.catalog import Gpu
-from qlinear.kernels.portable_costs import TERMS
+from qlinear.kernels.cost_terms import TERMS
 
 Costs = dict[str, float]
 

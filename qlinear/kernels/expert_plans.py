@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from qlinear.kernels import plan, portable_costs
 from qlinear.kernels.catalog import Gpu, footprint, shape_of, usable_kernels
+from qlinear.kernels.cost_terms import TERMS, named_terms, overlapped
 from qlinear.kernels.families import LOCKSTEP, Kernel, Shape
 from qlinear.kernels.invariance import best_order
 from qlinear.kernels.layout import Layout
-from qlinear.kernels.portable_costs import TERMS, overlapped
 from qlinear.kernels.tiling import STRIP
 
 # Counts of pairs of a token and one of its experts. The choice can change just above each.
@@ -48,7 +48,7 @@ COSTS = {
     "cta": 2.99,  # starting a streaming CTA
     "warp": 0.154,  # and each of its warps
     "idle_cta": 0.00141,  # one that finds no tile
-} | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
+} | named_terms(FAMILY_COSTS)
 # The two direct launches against five: what they save, and what a megabyte costs either way.
 DIRECT_SAVING, MOST_DIRECT_PAIRS = 6.0, 128
 SORTED_PER_MB, DIRECT_PER_MB = 0.245, {8: 0.255, 4: 0.275, "quantizing": 0.36}  # by the bits of a code
@@ -103,7 +103,8 @@ def _further_tiles(mean: float, tokens: int) -> float:
 
 def routable_kernels(gpu: Gpu, shape: Shape) -> list[Kernel]:
     """One that quantizes x itself would not know each expert's static range, and no wave is known to be the last."""
-    return [kernel for kernel in usable_kernels(gpu, shape).values() if kernel.order and not kernel.family.quantizes]
+    kernels = usable_kernels(gpu, shape).values()
+    return [kernel for kernel in kernels if kernel.last_wave_splits == 1 and not kernel.family.quantizes]
 
 
 def contenders(gpu: Gpu, load: Load) -> list[Kernel]:
@@ -184,18 +185,17 @@ def choose_kernels(gpu: Gpu, shape: Shape, experts: int, invariant: bool = False
     if invariant:  # the worst routing has too many tiles to split K
         order = best_order((kernel for kernel in kernels if kernel.splits == 1), USUAL_PAIRS, time)
         kernels = [kernel for kernel in kernels if kernel.order == order]
-    ranges: list[tuple[int, Kernel]] = []
-    for below, pairs in zip((0, *BREAKPOINTS), BREAKPOINTS, strict=False):
+
+    def best_for(pairs: int) -> Kernel:
         candidates = kernels if invariant else contenders(gpu, Load(shape, experts, pairs))
-        best = min(candidates, key=functools.partial(time, pairs=pairs))
-        if not ranges or ranges[-1][1] != best:
-            ranges.append((below + 1, best))
-    return tuple(ranges)
+        return min(candidates, key=lambda kernel: time(kernel, pairs))
+
+    return plan.tabulate(BREAKPOINTS, best_for)
 
 
-def most_direct_pairs(gpu: Gpu, outlines: Sequence[Outline], experts: int) -> int:
+def most_direct_pairs(gpu: Gpu, outlines: Sequence[Outline], experts: int, invariant: bool) -> int:
     """Up to which the two launches of csrc/experts/direct.h beat five, though they read an expert for every pair."""
-    if len(outlines) != 2 or not all(one.can_run_directly for one in outlines) or outlines[0].layout.k % 8:
+    if invariant or len(outlines) != 2 or not all(one.can_run_directly for one in outlines) or outlines[0].layout.k % 8:
         return 0
     up, down = outlines
 
@@ -212,7 +212,7 @@ def most_direct_pairs(gpu: Gpu, outlines: Sequence[Outline], experts: int) -> in
 
 
 def kernel_names(gpu: Gpu, outlines: Sequence[Outline], experts: int, pairs: int, invariant: bool = False) -> list[str]:
-    if not invariant and pairs <= most_direct_pairs(gpu, outlines, experts):
+    if pairs <= most_direct_pairs(gpu, outlines, experts, invariant):
         return ["direct"] * len(outlines)
     return [plan.look_up(choose_kernels(gpu, one.shape(gpu), experts, invariant), pairs).name for one in outlines]
 

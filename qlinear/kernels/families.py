@@ -132,7 +132,8 @@ class Family(NamedTuple):
     accepts: Callable[[Layout, Instance], bool]  # among the weights that have the instance's codes
     has_outbox: Callable[[Instance], bool] = lambda _: False
     granule: Callable[[Instance], int] = lambda _: 0  # where it has narrower main loops for tiles that are not full
-    halves_registers: Callable[[Instance, Shape, bool], bool] = lambda *_: False  # so that two CTAs fit; on Hopper?
+    # So that two CTAs always fit. The last argument is whether the sm_90a code runs.
+    halves_registers: Callable[[Instance, Shape, bool], bool] = lambda *_: False
     swaps: bool = True  # whether the weight is the A operand. If not, its warps divide the tokens
     quantizes: bool = False  # x itself, without a kernel before it
     sums_like: str | None = None  # another family, whose bits it gives

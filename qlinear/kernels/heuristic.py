@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from enum import Enum
 
-from qlinear.kernels import hopper_costs, portable_costs
+from qlinear.kernels import hopper_costs, plan, portable_costs
 from qlinear.kernels.catalog import Gpu, usable_kernels
 from qlinear.kernels.families import LOCKSTEP, Kernel, Order, Shape
 from qlinear.kernels.invariance import best_order
@@ -40,13 +40,12 @@ def choose_kernels(
 ) -> tuple[tuple[int, Kernel], ...]:
     """(smallest M, kernel) pairs, in rising order of M. With an `order`, all of them add up in it."""
     kernels = [kernel for kernel in usable_kernels(gpu, shape).values() if not order or kernel.order == order]
-    ranges: list[tuple[int, Kernel]] = []
-    for below, m in zip((0, *BREAKPOINTS), BREAKPOINTS, strict=False):
+
+    def best_for(m: int) -> Kernel:
         candidates = kernels if order else contenders(gpu, shape, m, kernels)
-        best = min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, setting))
-        if not ranges or ranges[-1][1] != best:
-            ranges.append((below + 1, best))
-    return tuple(ranges)
+        return min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, setting))
+
+    return plan.tabulate(BREAKPOINTS, best_for)
 
 
 @functools.cache

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping
 
 from qlinear.kernels.catalog import Gpu, footprint
+from qlinear.kernels.cost_terms import TERMS, named_terms, overlapped
 from qlinear.kernels.families import STREAMING, Kernel, Shape
-from qlinear.kernels.portable_costs import TERMS, overlapped
 from qlinear.kernels.tiling import STEP, STRIP
 
 # In microseconds, as `evals/tune.py` fits them to an H100. Each family has the latency of a call and of a step, the
@@ -41,9 +41,10 @@ COSTS = {
     "quantize_warp": 0.0243,  # which starts later, the less room a streaming kernel's warps leave it
     "fused_piece": 0.475,  # the latency of quantizing two steps of a token in the GEMM instead
     "fused_warp": 0.0263,  # and the work of it
+    # These two are set from an H200's times.
     "second_launch": 3.0,  # for a last wave that splits K
     "idle_sms": 0.1,  # share of that split's saving that is lost, since idle SMs leave power to the others
-} | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
+} | named_terms(FAMILY_COSTS)
 # In a decode step of `accelerate`, a small kernel runs before each layer. Memory idles meanwhile, unless a ring is
 # being filled, and a streaming kernel fills only one stage that early.
 CHAINED_COSTS = COSTS | {"stream_start": 2.0}

@@ -1,7 +1,7 @@
 """A plan: which kernel a layer runs for each M on its GPU. It is made once, and the op looks M up in it."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from qlinear.kernels.catalog import Gpu
 from qlinear.kernels.families import Kernel
@@ -9,6 +9,16 @@ from qlinear.kernels.layout import Layout
 from qlinear.number_types import Number
 
 Ranges = Sequence[tuple[int, Kernel]]  # (smallest M, kernel), in rising order of M
+
+
+def tabulate(breakpoints: Sequence[int], best_for: Callable[[int], Kernel]) -> tuple[tuple[int, Kernel], ...]:
+    """Each breakpoint's kernel serves from just above the one before, and the last one's for any larger M."""
+    ranges: list[tuple[int, Kernel]] = []
+    for below, m in zip((0, *breakpoints), breakpoints, strict=False):
+        best = best_for(m)
+        if not ranges or ranges[-1][1] != best:
+            ranges.append((below + 1, best))
+    return tuple(ranges)
 
 
 def encode(ranges: Ranges) -> str:

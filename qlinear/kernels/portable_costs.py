@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from qlinear.kernels.catalog import Gpu, footprint
+from qlinear.kernels.cost_terms import TERMS, named_terms, overlapped
 from qlinear.kernels.families import LOCKSTEP, Kernel, Shape
 from qlinear.kernels.tiling import STEP, STRIP
 
@@ -13,7 +14,6 @@ GRANULE = 32  # a wide tile skips absent tokens in runs of this many
 
 # In microseconds, as `evals/tune.py` fits them to this code on an H200. Each family has the latency of a call and of a
 # step, the work of converting a unit (a strip by a step), and that of multiplying it by 8 tokens.
-TERMS = ("start", "step", "unit", "octet")
 FAMILY_COSTS = {
     "stream": (2.26, 0.399, 0.0287, 0.00441),
     "mma16": (1.9, 0.0997, 0.034, 0.007),
@@ -36,7 +36,7 @@ COSTS = {
     "library_start": 4.78,  # expanding some rows, and a library's product with them
     "library_tile": 0.289,  # a step of 128 tokens by 64 channels there
     "expand_per_mb": 0.201,
-} | {f"{prefix}_{term}": cost for prefix, row in FAMILY_COSTS.items() for term, cost in zip(TERMS, row, strict=True)}
+} | named_terms(FAMILY_COSTS)
 
 
 class Pace(NamedTuple):
@@ -61,10 +61,6 @@ PACES = {
 
 def pace_of(gpu: Gpu) -> Pace:
     return PACES[max(capability for capability in PACES if capability <= gpu.capability)]
-
-
-def overlapped(*times: float, sharpness: float) -> float:
-    return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
 
 
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
@@ -95,19 +91,15 @@ def estimate_tiles(
     rounds = -(-tiles // gpu.sm_count)  # tiles on the busiest SM
     waves = -(-rounds // max(1, residents))
     octets, per_mb = -(-kernel.tokens // 8), costs["dram_per_mb"]
+    if family.skeleton is LOCKSTEP and kernel.strips // kernel.warps * octets > 8:
+        octets = min(octets, int(-(-rows // GRANULE)) * GRANULE // 8)
+    work = kernel.strips * (unit + octets * octet * pace.mma)
     if family.skeleton is LOCKSTEP:
-        if kernel.strips // kernel.warps * octets > 8:
-            octets = min(octets, int(-(-rows // GRANULE)) * GRANULE // 8)
-        work = kernel.strips * (unit + octets * octet * pace.mma)
-        work = overlapped(
-            work,
-            kernel.warps * octets * costs["read"] * family.x_bytes / 256,
-            sharpness=costs["overlap"],
-        )
+        reads = kernel.warps * octets * costs["read"] * family.x_bytes / 256
+        work = overlapped(work, reads, sharpness=costs["overlap"])
         turns, chain = shape.steps, step + 4 * work / kernel.warps
         ending = rounds * kernel.strips * octets * costs["store"]
     else:
-        work = kernel.strips * (unit + octets * octet * pace.mma)
         turns, chain = -(-shape.steps // kernel.warps), step + 4 * work
         ending, per_mb = rounds * kernel.warps * costs["warp"], per_mb + (not shape.tiled) * costs["plain_per_mb"]
 

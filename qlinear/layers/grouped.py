@@ -162,12 +162,12 @@ def fetched(parts: Parts, block_size: int) -> GroupedLinear | None:
 
 
 def most_direct_pairs(projections: Iterable[GroupedLinear | None]) -> int:
-    if not (planned := [one for one in projections if one and one.is_planned]) or any(
-        one.is_invariant for one in planned
-    ):
+    if not (planned := [one for one in projections if one and one.is_planned]):
         return 0
     gpu, outlines = planned[0].target()[0], [one.outline for one in planned]
-    return expert_plans.most_direct_pairs(gpu, outlines, planned[0].block_size)
+    return expert_plans.most_direct_pairs(
+        gpu, outlines, planned[0].block_size, any(one.is_invariant for one in planned)
+    )
 
 
 def is_fused(x: Tensor) -> bool:
