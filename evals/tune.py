@@ -20,7 +20,7 @@ from qlinear import QuantLinear
 from qlinear.bench.timing import cold_copies, microseconds, random_linear
 from qlinear.kernels import expansion, hopper_costs, portable_costs
 from qlinear.kernels.catalog import Gpu, shape_of, usable_kernels
-from qlinear.kernels.families import FAMILIES, Kernel, Shape
+from qlinear.kernels.families import Kernel, Shape
 from qlinear.kernels.heuristic import contenders, estimate
 from qlinear.kernels.layout import Layout
 
@@ -33,7 +33,7 @@ HELD_OUT_LAYERS = ((2560, 4096), (8192, 2048), (32768, 512), (7168, 5120), (3584
 SCHEMES = ("w4a16", "w8a16", "w4a8-fp8", "w4a8-int8", "fp8-block", "fp8-channel")  # between them, every constant
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 768, 3072)
 HELD_OUT_BATCHES = (1, 3, 7, 13, 17, 41, 100, 200, 333, 1111, 4095)
-WORTH_TIMING, MOST_PER_FAMILY = 1.5, 12  # times the best estimate
+WORTH_TIMING, MOST_OF_A_KIND = 1.4, 8  # times the best estimate; of one family and count of teams
 LARGEST_SPACED_BATCH = 128  # beyond it, the previous kernel hardly matters
 MOST_FLOPS = 3e11  # in a call; longer ones throttle the clock, and so penalize whichever kernel is timed later
 
@@ -51,8 +51,10 @@ def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
     guesses = {kernel: estimate(kernel, gpu, shape, m) for kernel in _contenders(gpu, shape, m)}
     limit = WORTH_TIMING * min(guesses.values())
     ranked = sorted((kernel for kernel in guesses if guesses[kernel] < limit), key=guesses.__getitem__)
-    families = [[kernel.name for kernel in ranked if kernel.instance.family == family] for family in FAMILIES]
-    times, names = {}, [name for names in families for name in names[:MOST_PER_FAMILY]]
+    kinds: dict[tuple[str, int], list[str]] = {}
+    for kernel in ranked:
+        kinds.setdefault((kernel.instance.family, kernel.teams), []).append(kernel.name)
+    times, names = {}, [name for names in kinds.values() for name in names[:MOST_OF_A_KIND]]
     may_expand = not gpu.hopper and math.isfinite(portable_costs.pace_of(gpu).library)
     if may_expand and m >= expansion.FEWEST_TOKENS and expansion.NAME in layers[0].available_kernels():
         names.append(expansion.NAME)

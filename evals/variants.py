@@ -9,6 +9,7 @@ import torch
 
 from evals.turns import medians_in_turns
 from qlinear import QuantLinear
+from qlinear.bench.experts import Sizes, block_microseconds, random_blocks, random_routings
 from qlinear.bench.timing import cold_copies, microseconds, size_in_bytes
 from qlinear.scheme import load_scheme
 
@@ -26,6 +27,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "invariant": {"batch_invariant": True},
 }
 NEIGHBOURS = ((17, 24), (33, 40), (65, 96), (129, 160), (257, 288), (1025, 1088), (4095, 4096))
+BLOCKS = (Sizes(128, 8, 2048, 768), Sizes(32, 4, 2880, 2880))  # Qwen3-30B-A3B and gpt-oss-20b
 TURNS = 5  # one timing can be a tenth off
 
 
@@ -75,6 +77,20 @@ def show_variants(scheme: str) -> None:
         print(f"{scheme:<12}{name:<14}" + "".join(f"{ratio:>9.2f}" for ratio in ratios), flush=True)
 
 
+def show_invariant_experts(scheme: str) -> None:
+    ratios: dict[str, list[float]] = {regime: [] for regime in REGIMES}
+    for sizes in BLOCKS:
+        varied, usual = random_blocks(sizes, scheme), random_blocks(sizes, scheme)
+        for block in varied:
+            block.batch_invariant = True
+        for regime, m in ((regime, m) for regime, batches in REGIMES.items() for m in batches):
+            inputs = torch.randn(m, sizes.hidden, device="cuda", dtype=torch.bfloat16), random_routings(sizes, m)
+            timers = (functools.partial(block_microseconds, blocks, *inputs) for blocks in (varied, usual))
+            ratios[regime].append(time_ratio(*timers))
+    means = "".join(f"{geometric_mean(some):>9.2f}" for some in ratios.values())
+    print(f"{scheme:<12}{'invariant experts':<23}{means}", flush=True)
+
+
 def show_neighbours(scheme: str) -> None:
     plain = [cold_copies(random_layer(scheme, n, k)) for n, k in LAYERS]
     ratios = (
@@ -90,6 +106,7 @@ def main() -> None:
     print(f"{'':<26}" + "".join(f"{name:>9}" for name in ("bytes", *REGIMES)))
     for scheme in schemes:
         show_variants(scheme)
+        show_invariant_experts(scheme)
     print(f"\n{'Time at M':<12}" + "".join(f"{f'{odd}/{even}':>11}" for odd, even in NEIGHBOURS))
     for scheme in schemes:
         show_neighbours(scheme)

@@ -57,14 +57,22 @@ def fake_quantize(x, kind, scope, input_scale=None, input_zero=0, symmetric_acti
 
 def check_product(y, left, right, bias, label="", unit=None):
     """Every element of y is within what rounding the weights and the output to y's dtype explains."""
+    check_within(y, *product_and_bound(left, right, bias, y.dtype, unit), label)
+
+
+def product_and_bound(left, right, bias, dtype, unit=None):
     exact = left @ right.T + bias
-    assert y.shape == exact.shape
     # A rounded weight is off by at most `unit`, and by 0.43 of that as a standard deviation.
     # So 3 units of the terms' norm is a true bound up to K = 9, and seven deviations beyond.
-    info = torch.finfo(y.dtype)
+    info = torch.finfo(dtype)
     unit = unit or max(info.eps / 2, 2**-19)
     terms = (left.square() @ right.square().T).sqrt()
-    excess = (y.double() - exact).abs() / (unit * (exact.abs() + 3 * terms) + info.tiny * info.eps)
+    return exact, unit * (exact.abs() + 3 * terms) + info.tiny * info.eps
+
+
+def check_within(y, exact, bound, label):
+    assert y.shape == exact.shape
+    excess = (y.double() - exact).abs() / bound
     wrong = ~(excess <= 1)
     assert not wrong.any(), f"{label}: {wrong.sum()} wrong of {list(y.shape)}, {excess.max():.3g} times the bound"
 
@@ -83,6 +91,14 @@ class Case:
         y = self.layer(x) if y is None else y
         assert y.dtype == x.dtype
         check_product(y, self.seen(x), self.weight, self.bias, label)
+
+    def check_each(self, x, forcing):
+        """For every kernel that `forcing` forces, with the oracle worked out once."""
+        expected = product_and_bound(self.seen(x), self.weight, self.bias, x.dtype)
+        for kernel in forcing(self.layer):
+            y = self.layer(x)
+            assert y.dtype == x.dtype
+            check_within(y, *expected, kernel)
 
 
 def fp4_weight(values, scales, global_scale=None):
@@ -179,6 +195,13 @@ def every_instance(layer):
         by_instance.setdefault(kernel.instance, []).append(name)
     ends = dict.fromkeys(name for names in by_instance.values() for name in (names[0], names[-1]))
     yield from _forcing(layer, [*ends, *_others(layer)])
+
+
+def every_pair_of_teams(layer):
+    """For each instance, with two teams of its fewest warps: in one CTA, and in the largest cluster."""
+    kernels = [kernel for kernel in layer._kernels_by_name().values() if kernel.teams == 2 and kernel.warps == 4]
+    ends = {(kernel.instance, kernel.splits > 1): kernel.name for kernel in kernels}
+    yield from _forcing(layer, ends.values())
 
 
 def every_family(layer):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/copy_sm90_desc.hpp>
 #include <cute/arch/util.hpp>
 
 namespace qlinear {
@@ -14,20 +15,27 @@ __device__ inline void copy_async(uint8_t* shared, const void* global, bool insi
                : "memory");
 }
 
+// Hopper's encodings; other GPUs go without.
+using L2Policy = cute::TMA::CacheHintSm90;
+
+// `shared` must be kept(): given a uniform part to add to it, ptxas 13.0 writes an illegal instruction.
+__device__ inline void copy_async(uint8_t* shared, const void* global, L2Policy policy, bool inside = true) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; "
+      "}" ::"r"(cute::cast_smem_ptr_to_uint(shared)),
+      "l"(global), "r"(int(inside)), "l"(uint64_t(policy))
+      : "memory");
+#else
+  copy_async(shared, global, inside);
+#endif
+}
+
 __device__ inline void copy_float_async(float* shared, const float* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global)
                : "memory");
 }
 
 __device__ inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-template <int kMostBytes>
-__device__ inline void copy_with_warp(uint8_t* shared, const uint8_t* global, int bytes, int lane) {
-#pragma unroll
-  for (int start = 0; start < kMostBytes; start += 32 * 16) {
-    const int offset = start + lane * 16;
-    if (offset < bytes) copy_async(shared + offset, global + offset);
-  }
-}
 
 }  // namespace qlinear

@@ -16,8 +16,8 @@ struct RingCursor {
   int stage = 0;
   int phase = 0;
 
-  __device__ void advance(int stages) {
-    if (++stage == stages) stage = 0, phase ^= 1;
+  __device__ void advance(int stages, int stride = 1, int first = 0) {
+    if ((stage += stride) >= stages) stage = first, phase ^= 1;
   }
 };
 

@@ -4,6 +4,8 @@
 // slices of 16 columns, and register i of a slice's fragment belongs to channel i % 2.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "common/pairs.cuh"
 
 namespace qlinear {
@@ -106,7 +108,8 @@ struct Centering {
   }
 };
 
-// e4m3 moves into the wider type's sign, exponent and mantissa fields; a product then corrects the exponent's bias.
+// e4m3 has an instruction that makes it fp16, from Ada on. Otherwise it moves into the wider type's sign, exponent and
+// mantissa fields; a product then corrects the exponent's bias.
 template <typename T>
 struct Centering<T, PlainE4m3> {
   static constexpr float kUnit = 1.0f;
@@ -114,6 +117,13 @@ struct Centering<T, PlainE4m3> {
   __device__ explicit Centering(uint32_t no_zeros = 0) {}
 
   __device__ Pair<T> operator()(const PlainE4m3& codes, int slice, int i) const {
+#if __CUDA_ARCH__ >= 890
+    if constexpr (!kIsBf16<T>) {
+      uint16_t halves[2];  // taken apart like this, they cost no shift
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes.word(slice, i)));
+      return __nv_cvt_fp8x2_to_halfraw2(halves[i / 2], __NV_E4M3);
+    }
+#endif
     const uint32_t extended = permute_bytes(codes.word(slice, i), 0, i < 2 ? 0x9180 : 0xb3a2);
     const uint32_t fields = kIsBf16<T> ? extended << 4 & 0x87f087f0u : extended << 7 & 0xbf80bf80u;
     return __hmul2(as_pair<T>(fields), as_pair<T>(kIsBf16<T> ? 0x7b807b80u : 0x5c005c00u));  // 2^120 or 2^8

@@ -39,7 +39,14 @@ class Bias {
   uint32_t bits_ = 0;
 };
 
-// One lane's view of a strip of y. Construct it early: its loads then hide behind the main loop.
+// For a tile's epilogue. Only the first warp asks: prefetches are not merged, and thousands for one line would queue
+// for microseconds.
+__device__ inline void prefetch_token_scales(const Problem& problem, int first_token) {
+  if (problem.x.scales.data != nullptr && 8 * threadIdx.x < min(kMaxTileTokens, problem.m - first_token))
+    prefetch_line(problem.x.scales.data + first_token + 8 * threadIdx.x);
+}
+
+// One lane's view of a strip of y. If it is constructed early, its loads hide behind the main loop.
 template <typename T>
 class OutputWriter {
  public:
@@ -47,23 +54,16 @@ class OutputWriter {
       : problem_(problem),
         channel_(strip * kStripChannels + lane / 4 * 2),
         token_(first_token + lane % 4 * 2),
-        bias_{{problem, channel_}, {problem, channel_ + 1}} {
-    // Only the first warp asks: prefetches are not merged, and thousands for one line would queue for microseconds.
-    if (problem.x.scales.data != nullptr && 8 * threadIdx.x < min(kMaxTileTokens, problem.m - first_token)) {
-      prefetch_line(problem.x.scales.data + first_token + 8 * lane);
-    }
-  }
+        bias_{{problem, channel_}, {problem, channel_ + 1}} {}
 
-  // sums * token scales * factors + bias, from the token that lies `offset` into the tile. Pairs 2j and 2j + 1 are the
-  // lane's two tokens of octet j.
+  // sums * token scales * factors + bias. Pairs 2j and 2j + 1 are the lane's two tokens of octet j.
   template <int kOctets>
-  __device__ void round(Pair<T> (&pairs)[2 * kOctets], int offset, const float4 (&sums)[kOctets],
-                        float2 factors) const {
+  __device__ void round(Pair<T> (&pairs)[2 * kOctets], const float4 (&sums)[kOctets], float2 factors) const {
     if (problem_.x.scales.data == nullptr) {
       round_scaled(pairs, sums, factors);
     } else {
       // The quantizer leaves room after the last token's scale.
-      const auto* const scales = reinterpret_cast<const float2*>(problem_.x.scales.data + token_ + offset);
+      const auto* const scales = reinterpret_cast<const float2*>(problem_.x.scales.data + token_);
       finish(pairs, sums, factors, [&](int octet) { return scales[4 * octet]; });
     }
   }
@@ -74,17 +74,29 @@ class OutputWriter {
     finish(pairs, sums, factors, [](int) { return float2{1.0f, 1.0f}; });
   }
 
-  // Of the tokens before `end`.
+  __device__ float2 token_scales() const {
+    const float* const scales = problem_.x.scales.data;
+    return scales == nullptr ? float2{1.0f, 1.0f} : *reinterpret_cast<const float2*>(scales + token_);
+  }
+
+  // Where the lane's pairs go, of the tokens before `end`.
+  struct Rows {
+    T* first;
+    int count;
+  };
+  __device__ Rows rows(int end) const {
+    return {static_cast<T*>(problem_.y) + int64_t(token_) * problem_.n + channel_,
+            channel_ < problem_.n ? end - token_ : 0};
+  }
+
   template <int kPairs>
-  __device__ void store(int offset, int end, const Pair<T> (&pairs)[kPairs]) const {
-    const int token = token_ + offset;
-    const int rows = channel_ < problem_.n ? end - token : 0;
+  __device__ void store(Rows rows, const Pair<T> (&pairs)[kPairs]) const {
     const auto for_each_row = [&](auto write) {
-      T* out = static_cast<T*>(problem_.y) + int64_t(token) * problem_.n + channel_;
+      T* out = rows.first;
 #pragma unroll
       for (int j = 0; j < kPairs / 2; ++j, out += 8 * problem_.n) {
-        if (8 * j < rows) write(out, pairs[2 * j]);
-        if (8 * j + 1 < rows) write(out + problem_.n, pairs[2 * j + 1]);
+        if (8 * j < rows.count) write(out, pairs[2 * j]);
+        if (8 * j + 1 < rows.count) write(out + problem_.n, pairs[2 * j + 1]);
       }
     };
     if (problem_.n % 2 == 0) {

@@ -44,13 +44,21 @@ __device__ inline void hold_place() {
   __nanosleep(1000);
 }
 
+// Hardware barriers, which complete when `warps` warps have come. Barrier 0 is __syncthreads.
+__device__ inline void arrive_at(int barrier, int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+__device__ inline void wait_at(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
 __device__ inline void prefetch_line(const void* data) { asm volatile("prefetch.global.L1 [%0];" ::"l"(data)); }
 
 // The CTA's dynamic shared memory. Call it once, with the whole warp: without the shuffle, the compiler
 // recomputes the address from a slow special register inside every loop.
 __device__ inline uint8_t* shared_memory() {
   extern __shared__ __align__(1024) uint8_t memory[];
-  return static_cast<uint8_t*>(__cvta_shared_to_generic(unsigned(kept_uniform(__cvta_generic_to_shared(memory)))));
+  return kept_uniform(memory);
 }
 
 struct Grid {

@@ -13,6 +13,11 @@ using e4m3 = cute::float_e4m3_t;
 template <typename PlainCodes>
 using TensorCoreType = std::conditional_t<std::is_same_v<PlainCodes, PlainE4m3>, e4m3, int8_t>;
 
+__device__ inline float4 as_floats(const float4& sums) { return sums; }
+__device__ inline float4 as_floats(const uint4& sums) {
+  return {float(int(sums.x)), float(int(sums.y)), float(int(sums.z)), float(int(sums.w))};
+}
+
 // `sums` is a float4, or a uint4 for int8.
 template <typename T, typename Four>
 __device__ inline void warp_mma(Four& sums, const Fragment& a, uint32_t b0, uint32_t b1) {

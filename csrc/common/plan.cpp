@@ -48,9 +48,10 @@ Choice look_up(const std::string& plan, Signature signature, int m, const Device
 
   char* cursor = const_cast<char*>(choice + name.size());
   const auto next_number = [&] { return int(std::strtol(cursor, &cursor, 10)); };
-  const Launch launch{next_number(), next_number(), next_number(), next_number(), traits};
-  require(launch.warps > 0 && launch.splits > 0 && launch.residents > 0 && launch.last_wave_splits > 0,
-          "malformed plan");
+  const Launch launch{next_number(), next_number(), next_number(), next_number(), next_number(), traits};
+  require(
+      launch.warps > 0 && launch.splits > 0 && launch.residents > 0 && launch.last_wave_splits > 0 && launch.teams > 0,
+      "malformed plan");
   return {found->second, launch, next_number(), next_number(), next_number(), next_number()};
 }
 

@@ -25,14 +25,15 @@ struct Choice {
   int tile_strips, tile_tokens, granule, alignment;  // only in a plan for experts; see RoutedTiles and Routing
 
   void run(const Problem& problem, int device, cudaStream_t stream) const {
-    entry.run(problem,
-              {launch.warps, launch.splits, launch.residents, launch.last_wave_splits, launch.traits, device, stream});
+    Launch placed = launch;
+    placed.device = device, placed.stream = stream;
+    entry.run(problem, placed);
   }
 };
 
-// `plan` lists "smallest_m instance warps splits residents last_wave_splits" in rising order of M, with semicolons
-// between. One for experts counts pairs as M, and adds the four last numbers of a Choice. A bar may end the list;
-// ops/expanded.h reads what follows it. Text, because torch.compile passes a string through untouched and the
+// `plan` lists "smallest_m instance warps splits residents last_wave_splits teams" in rising order of M, with
+// semicolons between. One for experts counts pairs as M, and adds the four last numbers of a Choice. A bar may end the
+// list; ops/expanded.h reads what follows it. Text, because torch.compile passes a string through untouched and the
 // dispatcher copies it cheaply.
 Choice look_up(const std::string& plan, Signature signature, int m, const DeviceTraits& traits);
 

@@ -42,9 +42,9 @@ struct WeightHead {
     }
   }
 
+  // A warp's lanes ask in turn, and the GEMM waits for the last. So small CTAs leave some pieces out.
   __device__ void prefetch(int cta) const {
-    for (int piece = threadIdx.x * ctas + cta; piece < pieces; piece += blockDim.x * ctas)
-      prefetch_bulk(data + piece * stride, piece_bytes);
+    if (const int piece = threadIdx.x * ctas + cta; piece < pieces) prefetch_bulk(data + piece * stride, piece_bytes);
   }
 };
 

@@ -140,7 +140,7 @@ struct Problem {
   int m, n;
   int strips, steps;
   RoutedTiles routed;  // with these, n and strips are one expert's
-  ColumnOrder order;   // if the quantizer is to put x in the weight's
+  ColumnOrder order;   // if the quantizer or the GEMM is to put x in the weight's
 };
 
 // What a launcher would ask of an SM.
@@ -156,6 +156,7 @@ struct Launch {
   int splits;            // CTAs of a cluster that share one tile's K
   int residents;         // CTAs that should fit on an SM at once, which sets the depth of the pipeline
   int last_wave_splits;  // as `splits`, for the tiles of a short last wave
+  int teams;             // of `warps` warps each, which take a CTA's steps in turn
   const DeviceTraits& traits;
   int device = -1;
   cudaStream_t stream = nullptr;
@@ -164,10 +165,11 @@ struct Launch {
 
 // How a kernel wants its activations, in a scheme that quantizes them.
 enum class Form {
-  kRaw,       // untouched: it quantizes them itself
-  kWide,      // code minus zero point, as 16-bit floats, which hold that exactly
-  kBytes,     // 8-bit codes
-  kShuffled,  // the same, with every 16 columns in the order of the int4 layout
+  kRaw,        // untouched: it quantizes them itself
+  kUnordered,  // untouched, in a scheme that does not: it follows act-order itself
+  kWide,       // code minus zero point, as 16-bit floats, which hold that exactly
+  kBytes,      // 8-bit codes
+  kShuffled,   // the same, with every 16 columns in the order of the int4 layout
 };
 
 // A compiled instance.

@@ -125,31 +125,31 @@ struct Holding {
 };
 
 // The whole warp must call this.
-template <typename T, int kPieces>
-__device__ void store_codes(const Job& job, int row, int column, const Quantizer<T>& quantizer,
+template <typename T, int kPieces, typename Encoder>
+__device__ void store_codes(const Job& job, int row, int column, const Encoder& encoder,
                             const uint4 (&pieces)[kPieces]) {
   using Held = Holding<kPieces>;
-  const int64_t index = int64_t(row) * job.padded_columns + column;
-  const int room = job.padded_columns - column;
-  if (job.form == Form::kWide) {
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      const uint4 codes = quantizer.wide(pieces[i]);
-      if (Held::offset(i) < room) *reinterpret_cast<uint4*>(job.codes + 2 * (index + Held::offset(i))) = codes;
-    }
-    return;
-  }
+  const bool is_wide = job.form == Form::kWide;
+  uint8_t* const out = job.codes + ((int64_t(row) * job.padded_columns + column) << is_wide);
+  const bool has_room = column < job.padded_columns;  // which is whole steps
 #pragma unroll
   for (int i = 0; i < kPieces; i += 2) {
-    const uint2 near = quantizer.bytes(pieces[i]);
+    if (is_wide) {
+#pragma unroll
+      for (int j = i; j < min(i + 2, kPieces); ++j) {
+        if (has_room) *reinterpret_cast<uint4*>(out + 2 * Held::offset(j)) = encoder.template wide<T>(pieces[j]);
+      }
+      continue;
+    }
+    const uint2 near = encoder.bytes(pieces[i]);
     uint2 far;
-    if constexpr (kPieces > 1) far = quantizer.bytes(pieces[i + 1]);
+    if constexpr (kPieces > 1) far = encoder.bytes(pieces[i + 1]);
     else far = {__shfl_xor_sync(~0u, near.x, 1), __shfl_xor_sync(~0u, near.y, 1)};  // the even lane stores both
     // The int4 layout gives lane t the columns 2t, 2t + 8, 2t + 1 and 2t + 9, where wgmma expects 4t to 4t + 3.
     const uint4 shuffled = {__byte_perm(near.x, far.x, 0x5140), __byte_perm(near.x, far.x, 0x7362),
                             __byte_perm(near.y, far.y, 0x5140), __byte_perm(near.y, far.y, 0x7362)};
-    if (Held::offset(i) < room && (kPieces > 1 || threadIdx.x % 2 == 0)) {
-      *reinterpret_cast<uint4*>(job.codes + index + Held::offset(i)) =
+    if (has_room && (kPieces > 1 || threadIdx.x % 2 == 0)) {
+      *reinterpret_cast<uint4*>(out + Held::offset(i)) =
           job.form == Form::kShuffled ? shuffled : uint4{near.x, near.y, far.x, far.y};
     }
   }
@@ -159,7 +159,7 @@ __device__ void store_codes(const Job& job, int row, int column, const Quantizer
 constexpr int kMostRegisters = kHopperCode ? 32 : 64;
 
 // A CTA holds its part of one row in registers, so x is read once wherever one CTA covers a row.
-template <typename T, int kPieces, bool kPerGroup, bool kGathers = false>
+template <typename T, typename Encoder, int kPieces, bool kPerGroup, bool kGathers = false>
 __global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constant__ Job job) {
   using Held = Holding<kPieces>;
   __shared__ uint32_t of_warps[32];
@@ -191,15 +191,16 @@ __global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constan
     if (job.rule.scope == Scope::kTensor && extent.finite()) extent = surveyed_extent<T>(job, row);
   }
 
-  const Quantizer<T> quantizer(job.rule, extent, kPerGroup ? 0 : job.rule.owner_of(row));
+  const ActivationRule rule = Encoder::narrowed(job.rule);
+  const Quantizer<T> quantizer(rule, extent, kPerGroup ? 0 : rule.owner_of(row));
   if (kPerGroup ? column % kStepColumns == 0 && columns_left > 0 : column == 0) {
     job.scales[int64_t(unsigned(column) / kStepColumns) * job.x.rows + row] = quantizer.scale;
-    if (!kPerGroup && job.offsets != nullptr) job.offsets[row] = quantizer.zero * quantizer.scale;
+    if (!kPerGroup && rule.asymmetric && job.offsets != nullptr) job.offsets[row] = quantizer.zero * quantizer.scale;
   }
-  store_codes(job, row, column, quantizer, pieces);
+  store_codes<T>(job, row, column, Encoder{quantizer}, pieces);
 }
 
-template <typename T, int kPieces>
+template <typename T, typename Encoder, int kPieces>
 void launch_holding(Job job, int most_threads, int device, cudaStream_t stream) {
   const int threads = ceil_div(job.padded_columns, kStepColumns) * Holding<kPieces>::kLanesPerStep;
   job.ctas_per_row = ceil_div(threads, most_threads);
@@ -208,11 +209,12 @@ void launch_holding(Job job, int most_threads, int device, cudaStream_t stream) 
   grid.leaves_shared_memory = job.x.rows <= device_traits(device).sm_count;
   if constexpr (kPieces == 1) {
     if (job.order.sources != nullptr)
-      return launch_kernel<quantize_kernel<T, 1, /*kPerGroup=*/false, /*kGathers=*/true>>(grid, device, stream, job);
+      return launch_kernel<quantize_kernel<T, Encoder, 1, /*kPerGroup=*/false, /*kGathers=*/true>>(grid, device, stream,
+                                                                                                   job);
   }
   if (job.rule.scope == Scope::kGroup)
-    launch_kernel<quantize_kernel<T, kPieces, /*kPerGroup=*/true>>(grid, device, stream, job);
-  else launch_kernel<quantize_kernel<T, kPieces, /*kPerGroup=*/false>>(grid, device, stream, job);
+    launch_kernel<quantize_kernel<T, Encoder, kPieces, /*kPerGroup=*/true>>(grid, device, stream, job);
+  else launch_kernel<quantize_kernel<T, Encoder, kPieces, /*kPerGroup=*/false>>(grid, device, stream, job);
 }
 
 bool has_few_rows(int rows, int sms) { return rows <= sms / 8; }
@@ -227,8 +229,14 @@ void launch_job(Job job, int device, cudaStream_t stream) {
     launch_kernel<survey_kernel<T>>(grid, device, stream, job);
   }
   // With few rows, the time is one thread's chain of instructions, and small CTAs fit beside those of two GEMMs.
-  if (has_few_rows(job.x.rows, sms)) launch_holding<T, 1>(job, 512, device, stream);
-  else launch_holding<T, 4>(job, job.rule.scope == Scope::kGroup ? 256 : kMaxThreads, device, stream);
+  // Where a scale spans one step, a CTA need not see the whole row, and that pays for more rows.
+  const bool per_group = job.rule.scope == Scope::kGroup;
+  with_encoder<T>(job.rule, [&](auto encoder) {
+    using Encoder = decltype(encoder);
+    if (has_few_rows(job.x.rows, sms) || (per_group && job.x.rows <= sms))
+      launch_holding<T, Encoder, 1>(job, 512, device, stream);
+    else launch_holding<T, Encoder, 4>(job, per_group ? 256 : kMaxThreads, device, stream);
+  });
 }
 
 // Scratch memory is [codes | scales | offsets | extents]. Rows of codes are whole steps, which TMA reads fastest.

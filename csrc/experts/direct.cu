@@ -9,6 +9,7 @@ namespace qlinear::stream {
 namespace {
 
 constexpr int kStripsInFlight = 32;  // on each SM, summed over its warps. With fewer, memory waits for them
+constexpr int kStages = 4, kPrefetchedSteps = 8;
 
 // Shared memory is [every team's, as in the streaming kernel | every warp's sums].
 struct Teams {
@@ -19,6 +20,16 @@ struct Teams {
   Divisor channel_tiles, top_k;
   RingShape ring;
 };
+
+// Asks L2 for the steps that a warp will take after its first, with a lane for each.
+template <typename C>
+__device__ void prefetch_steps(const Problem& problem, int expert_strip, int strip, Place place) {
+  const TiledWeight& weight = problem.tiled;
+  const int step = place.warp + (1 + place.lane) * place.warps, strips = min(C::kStrips, problem.strips - strip);
+  if (place.lane >= kPrefetchedSteps || step >= problem.steps) return;
+  prefetch_bulk(weight.codes_at(step, expert_strip + strip), strips * C::Codes::kBlockBytes);
+  prefetch_bulk(weight.groups_at(step, expert_strip + strip), strips * weight.block_group_bytes());
+}
 
 template <typename C>
 __global__ void __launch_bounds__(kMaxDirectWarps * 32, C::kResidents)
@@ -34,29 +45,27 @@ __global__ void __launch_bounds__(kMaxDirectWarps * 32, C::kResidents)
   const int pair = job.is_first ? item : item * teams.count + team, row = job.is_first ? teams.top_k.div(pair) : pair;
   const int team_strip = job.is_first ? team * teams.strips : 0, strip = team_strip + channel_tile * C::kStrips;
   uint8_t* const memory = shared + team * teams.bytes;
-  Ledger* const ledgers = reinterpret_cast<Ledger*>(memory + warps * teams.ring.warp_bytes);
 
   // The first launch lets the second start only once the routing is there, so that one need not wait to read it.
   if (job.is_first) await_previous_kernel();
   release_next_kernel();
   const int chosen = kept_uniform(expert_of</*kIsEarly=*/true>(job.routing, pair)), expert = max(chosen, 0);
-  WarpRing<C> ring(problem, teams.ring, memory + warp * teams.ring.warp_bytes, ledgers[warp],
-                   {strip, row, expert * problem.strips}, warp, warps, lane);
-  typename C::Input input(problem, teams.ring, memory, {row, /*rows=*/1, warp, warps, lane});
-  ring.fetch_weights(0);
+  const Place place{row, /*rows=*/1, warp, warps, unsigned(lane)};
+  const WarpRing<C> ring(problem, teams.ring, memory, {strip, row, expert * problem.strips}, place);
+  typename C::Input input(problem, teams.ring, memory, place);
+  ring.start();
   if (!job.is_first) {
-    ring.prefetch_weights(2 * kMaxStages);
+    prefetch_steps<C>(problem, expert * problem.strips, strip, place);
     await_previous_kernel();
   }
-  input.fetch();
-  ring.fetch_weights(1, teams.ring.stages - 1);
+  ring.fill(input);
 
   const int channel = min(strip * kStripChannels + lane, problem.n - 1);
   const float weight = job.weights.data != nullptr ? read(job.weights, pair) : 1.0f;
   const float bias = job.bias.data != nullptr && warp == 0 ? read(job.bias, int64_t(expert) * problem.n + channel) : 0;
   const OutputFactor<C> factor(problem, expert * problem.strips, channel);
   float4 sums[C::kStrips][1] = {};
-  multiply_steps<C>(sums, problem, teams.ring, ring, input, ledgers, {row, /*rows=*/1, warp, warps, lane});
+  multiply_steps<C>(sums, ring, input);
 
   // A pair without an expert has run the first one, only to keep step with the CTA.
   float* const of_warps = reinterpret_cast<float*>(shared + teams.count * teams.bytes);
@@ -100,9 +109,8 @@ bool launch_teams(const DirectJob& job, bool rehearses, int device, cudaStream_t
   const int most = std::min(wanted, kMaxDirectWarps / teams.count), turns = ceil_div(problem.steps, most);
   teams.warps = ceil_div(problem.steps, turns);
 
-  const int input_bytes = C::kFused ? problem.steps * QuantizedInput<typename C::Element>::step_bytes(1) : 0;
-  teams.ring = ring_shape<C>(problem, /*rows=*/1, std::clamp(turns, 2, kMaxStages));
-  teams.bytes = round_up<int>(teams.warps * (teams.ring.warp_bytes + sizeof(Ledger)) + input_bytes, 128);
+  teams.ring = ring_shape<C>(problem, std::min(turns, kStages), /*reads_once=*/true);
+  teams.bytes = round_up(shared_bytes<C>(problem, teams.ring, teams.warps), 128);
   const int threads = teams.count * teams.warps * 32;
   Grid grid{ctas, threads, teams.count * teams.bytes + threads * int(sizeof(float))};
   grid.leaves_shared_memory = true;
@@ -111,21 +119,21 @@ bool launch_teams(const DirectJob& job, bool rehearses, int device, cudaStream_t
   return true;
 }
 
-template <typename T, typename Codes, Quantizer kQuantizer, int kChannels>
+template <typename T, typename Codes, Form kForm, int kChannels>
 bool launch_job(const DirectJob& job, bool rehearses, int device, cudaStream_t stream) {
   return with_groups<Codes>(job.problem, [&](auto groups) {
-    return launch_teams<Config<T, Codes, kQuantizer, kChannels, 1, kMaxDirectWarps, groups>>(job, rehearses, device,
-                                                                                             stream);
+    return launch_teams<Config<T, Codes, kForm, kChannels, 1, kMaxDirectWarps, groups, kStages>>(job, rehearses, device,
+                                                                                                 stream);
   });
 }
 
 template <typename T, int kChannels>
 auto launcher_of_width(const Problem& problem) {
-  if (problem.tiled.scale_type == DType::kE8m0) return launch_job<T, Mxfp4, Quantizer::kSeparate, kChannels>;
-  if (problem.tiled.scale_type == DType::kE4m3) return launch_job<T, Nvfp4, Quantizer::kSeparate, kChannels>;
-  if (problem.tiled.block_bytes == Int8::kBlockBytes) return launch_job<T, Int8, Quantizer::kSeparate, kChannels>;
-  if (problem.rule.type == DType::kNone) return launch_job<T, Int4, Quantizer::kSeparate, kChannels>;
-  return launch_job<T, Int4, Quantizer::kFused, kChannels>;
+  if (problem.tiled.scale_type == DType::kE8m0) return launch_job<T, Mxfp4, Form::kWide, kChannels>;
+  if (problem.tiled.scale_type == DType::kE4m3) return launch_job<T, Nvfp4, Form::kWide, kChannels>;
+  if (problem.tiled.block_bytes == Int8::kBlockBytes) return launch_job<T, Int8, Form::kWide, kChannels>;
+  if (problem.rule.type == DType::kNone) return launch_job<T, Int4, Form::kWide, kChannels>;
+  return launch_job<T, Int4, Form::kRaw, kChannels>;
 }
 
 template <typename T>

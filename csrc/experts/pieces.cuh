@@ -98,9 +98,14 @@ class TeamWriter {
     Extent<T> extent;
     extent.include(pieces_);
     extent.template share<kTeamLanes>(0xffu << (threadIdx.x % 32 / kTeamLanes * kTeamLanes));
-    const Quantizer<T> quantizer({out_.code_type, Scope::kGroup}, extent);
-    const uint2 near = quantizer.bytes(first), far = quantizer.bytes(second);
-    pieces_[0] = {near.x, near.y, far.x, far.y}, scale_ = quantizer.scale;
+    const ActivationRule rule{out_.code_type, Scope::kGroup};
+    const Quantizer<T> quantizer(rule, extent);
+    with_encoder<T>(rule, [&](auto kind) {
+      const decltype(kind) encoder{quantizer};
+      const uint2 near = encoder.bytes(first), far = encoder.bytes(second);
+      pieces_[0] = {near.x, near.y, far.x, far.y};
+    });
+    scale_ = quantizer.scale;
   }
 
   __device__ void store(int row, int expert) const {

@@ -70,9 +70,13 @@ Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTe
   const Choice choice = look_up(plan, {layout.weight_type, layout.tiled, x_type}, problem.m, device_traits(device));
   ColumnOrder order{nullptr, columns ? round_up<int>(columns->numel(), 8) : 0};
   if (columns) order.sources = checked_data<int32_t>(columns, "columns", int64_t(order.columns) * 4, device);
-  if (quantizer_gathers(problem, choice.entry.form, device_traits(device))) std::swap(order, problem.order);
+  const Form form = choice.entry.form;
+  problem.x.type = x_type;
+  const bool is_expanded = expands(plan, problem);
+  if ((form == Form::kUnordered && !is_expanded) || quantizer_gathers(problem, form, device_traits(device)))
+    std::swap(order, problem.order);
   problem.x = readable_input(x, order, problem, device, stream);
-  if (expands(plan, problem)) multiply_expanded(problem, layout.weight_type, x, device, stream);
+  if (is_expanded) multiply_expanded(problem, layout.weight_type, x, device, stream);
   else multiply(problem, choice, x, device, stream);
   return y;
 }

@@ -61,7 +61,8 @@ class Projection {
     require(choice_.granule > 0 && tokens % choice_.granule == 0 && strips > 0 &&
                 (choice_.alignment & (choice_.alignment - 1)) == 0 &&
                 (tokens < 128 || choice_.alignment % kRoutedBoxTokens == 0) &&
-                layout.n % (experts * kStripChannels) == 0 && choice_.entry.form != Form::kRaw,
+                layout.n % (experts * kStripChannels) == 0 && choice_.entry.form != Form::kRaw &&
+                choice_.entry.form != Form::kUnordered,
             "malformed experts");
     routing.alignment = std::max(routing.alignment, choice_.alignment);
 

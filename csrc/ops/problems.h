@@ -116,8 +116,8 @@ inline void attach_weight(Problem& problem, const Layout& layout, const Tensor& 
 // Quantizes problem.x, which is `x`, unless the kernel does that itself.
 inline void multiply(Problem problem, const Choice& choice, const Tensor& x, int device, cudaStream_t stream) {
   const Form form = choice.entry.form;
-  require(problem.rule.type != DType::kNone || form == Form::kWide,
-          "this kernel needs a scheme with 8-bit activations");
+  require(form == Form::kWide || (form == Form::kUnordered) == (problem.rule.type == DType::kNone),
+          "this kernel is for a scheme with other activations");
   MaybeTensor scratch;
   if (problem.rule.type != DType::kNone && form != Form::kRaw) {
     scratch = allocate(x, {quantize_scratch_bytes(problem, form)}, ScalarType::Byte);

@@ -59,8 +59,8 @@ struct Place {
     const OutputWriter<T> output(problem, strip, tile.token, lane);
     Pair<T> pairs[2 * kOctets];
     if constexpr (kHasTokenScales) output.round_scaled(pairs, sums, factors);
-    else output.round(pairs, 0, sums, factors);
-    output.store(0, tile.end, pairs);
+    else output.round(pairs, sums, factors);
+    output.store(output.rows(tile.end), pairs);
   }
 };
 

@@ -1,4 +1,10 @@
-// The two ways in which the streaming kernel gets x into shared memory. A step's rows lie at rows_at(step) + base().
+// The ways in which the streaming kernel gets x ready in a stage. An Input has:
+//
+//   Factor                               the type that it leaves x in, for the multiplications
+//   stage_bytes(rows), own_bytes(...)    the shared memory that it needs in each stage, and after the rings
+//   begin(), settle()                    what the whole CTA does before and after it fetches the later stages
+//   fetch(stage, step)                   the copies for a step
+//   prepare(stage)                       what follows once they are there. It returns the lane's two tokens' scales
 #pragma once
 
 #include "common/activations.cuh"
@@ -7,155 +13,210 @@
 
 namespace qlinear::stream {
 
-// A lane's place in its CTA, and the CTA's tokens.
-struct Place {
-  int first_token, rows;
-  int warp, warps, lane;
-};
+constexpr int kDenseStages = 2;  // more are slower, where a CTA has warps enough
 
-// x as it is, one of the warp's steps at each fetch. Eight lanes copy a row; past its end, they write zeros.
-// It needs no second stage: x moves to registers as a step begins, and the next comes from L2 while that step runs.
+template <typename T>
+constexpr int kRowBytes = kStepColumns * sizeof(T);  // one token's share of a step
+
+// Where the 16-byte piece `chunk` of a row of x lies. The XOR spreads a column of pieces over all banks.
+// Padding the rows would too, but cp.async is several times slower into rows that are not aligned.
+template <typename T>
+__device__ inline int x_position(unsigned row, unsigned chunk) {
+  return row * kRowBytes<T> + (chunk ^ row % 8) * 16;
+}
+
+template <typename T>
+__device__ inline const T* row_of(const Operand& x, unsigned token, unsigned column) {
+  return kept_whole(static_cast<const T*>(x.data) + (uint64_t(token) * unsigned(x.stride) + column));
+}
+
+// x as it is. Eight lanes copy a row; past its end, they write zeros.
 template <typename T, int kTokens>
 class StreamedInput {
  public:
-  __device__ StreamedInput(const Problem& problem, const RingShape& shape, uint8_t* shared, Place place)
-      : shared_(shared),
-        base_(place.warp * shape.warp_bytes + shape.x_offset),
-        advance_(place.warps * kStepColumns),
-        stride_(problem.x.stride) {
-    const int row = place.lane / 8, column = place.warp * kStepColumns + place.lane % 8 * 8;
-    source_ = static_cast<const T*>(problem.x.data) + (place.first_token + row) * stride_ + column;
-    for (int i = 0; i < 2; ++i) targets_[i] = kept(base_ + x_position(row + 4 * i, place.lane % 8));
-    rows_left_ = kept(place.warp < problem.steps ? place.rows - row : 0);
-    columns_left_ = problem.x.columns - column;
+  using Factor = T;
+
+  static int stage_bytes(int rows) { return rows * kRowBytes<T>; }
+  static int own_bytes(const Problem&, int warps) { return 0; }
+
+  __device__ StreamedInput(const Problem& problem, const RingShape& shape, uint8_t*, Place place) : x_(problem.x) {
+    const unsigned row = place.lane / 8, chunk = place.lane % 8, column = chunk * 16 / sizeof(T);
+    source_ = row_of<T>(x_, place.first_token + row, column);
+    target_ = shape.x_offset + x_position<T>(row, chunk);
+    rows_left_ = place.rows - row, columns_left_ = x_.columns - column;
   }
 
-  __device__ void fetch() {
-    const T* source = source_;
+  __device__ void begin() const {}
+  __device__ void settle() const {}
+
+  __device__ void fetch(uint8_t* stage, unsigned step) const {
+    const int column = step * kStepColumns;
+    const T* source = kept_whole(source_ + uint64_t(step) * kStepColumns);
 #pragma unroll
-    for (int row = 0; row < kTokens; row += 4, source += 4 * stride_) {
+    for (int row = 0; row < kTokens; row += 4, source += 4 * x_.stride) {
       if (row >= rows_left_) continue;
-      uint8_t* const target = shared_ + targets_[row / 4 % 2] + row / 8 * 8 * kRowBytes;
-      copy_async(target, source, columns_left_ > 0);
-      copy_async(target + 128, source + 64, columns_left_ > 64);
+      uint8_t* const target = stage + (target_ ^ row % 8 * 16) + row * kRowBytes<T>;
+      copy_async(target, source, column < columns_left_);
+      if constexpr (sizeof(T) == 2) copy_async(target + 128, source + 64, column + 64 < columns_left_);
     }
-    columns_left_ -= advance_, source_ += advance_;
-    cute::cp_async_fence();
   }
 
-  __device__ int base() const { return base_; }
-  __device__ uint8_t* rows_at(int) const { return shared_; }
-  __device__ float2 scales_at(int) const { return {1.0f, 1.0f}; }
+  __device__ float2 prepare(uint8_t*) const { return {1.0f, 1.0f}; }
+
+ protected:
+  const Operand& x_;
 
  private:
-  uint8_t* shared_;
   const T* source_;
-  int base_, advance_, targets_[2], rows_left_, columns_left_;
-  int64_t stride_;
+  int target_, rows_left_, columns_left_;
 };
 
-// All of x at one fetch, then quantized in place. Every CTA repeats that, which for a few tokens costs less than
-// waiting for a kernel of its own. A step is [8 scales | the tokens' rows], and belongs to the warp that will
-// multiply it. Half a warp serves a row, so a warp works on two of its steps at once.
-template <typename T>
-class QuantizedInput : Place {
+// The same, and then quantized in place. Every CTA repeats that, which for a few tokens costs less than waiting for a
+// kernel of its own. A stage has all the tile's rows, real or not, and a lane serves one of them.
+template <typename T, int kTokens>
+class QuantizedInput : public StreamedInput<T, kTokens> {
  public:
-  static constexpr int kScaleBytes = 128;  // keeps the rows aligned
+  using Factor = fp16;  // which e4m3 becomes in one instruction
 
-  __host__ __device__ static int step_bytes(int rows) { return kScaleBytes + rows * kRowBytes; }
+  static int stage_bytes(int) { return kTokens * kRowBytes<T>; }
+  static int own_bytes(const Problem&, int warps) { return warps * sizeof(Extent<T>); }
 
   __device__ QuantizedInput(const Problem& problem, const RingShape& shape, uint8_t* shared, Place place)
-      : Place(place), problem_(problem), shared_(shared + warps * (shape.warp_bytes + sizeof(Ledger))) {}
+      : StreamedInput<T, kTokens>(problem, shape, shared, place),
+        rule_(problem.rule),
+        place_(place),
+        extents_(reinterpret_cast<Extent<T>*>(shared + place.warps * shape.warp_bytes)),
+        x_offset_(shape.x_offset) {}
 
-  __device__ void fetch() const {
+  // Surveys the row for a scale that spans it. Behind the later stages of weights, that would take a microsecond more.
+  __device__ void begin() const {
+    if (!surveys()) return;
+    const int thread = place_.warp * 32 + place_.lane, stride = place_.warps * 32;
+    const uint4* source = reinterpret_cast<const uint4*>(row_of<T>(this->x_, place_.first_token, thread * 8));
+    Extent<T> part;
 #pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      const T* x = static_cast<const T*>(problem_.x.data) + (first_token + row) * problem_.x.stride;
-      for_each_piece(row, [&](int step, uint4& piece) {
-        const int column = step * kStepColumns + lane % 16 * 8;
-        copy_async(reinterpret_cast<uint8_t*>(&piece), x + column, column < problem_.x.columns);
-      });
+    for (int left = this->x_.columns / 8 - thread; left > 0; left -= 4 * stride, source += 4 * stride) {
+      const auto piece = [&](int i) { return source[i * stride < left ? i * stride : 0]; };
+      part.include({piece(0), piece(1), piece(2), piece(3)});
     }
+    part.template share<32>();
+    if (place_.lane == 0) extents_[place_.warp] = part;
   }
 
-  // The whole CTA must call this.
-  __device__ void quantize(Ledger* ledgers) const {
-    await_all_copies();
-    if (problem_.rule.scope == Scope::kGroup) quantize_groups();
-    else quantize_rows(survey(ledgers));
+  __device__ void settle() {
+    if (!surveys()) return;
+    __syncthreads();
+    Extent<T> whole = place_.lane < place_.warps ? extents_[place_.lane] : Extent<T>{};
+    whole.template share<32>();
+    quantizer_ = Quantizer<T>(rule_, whole);
+  }
+
+  __device__ float2 prepare(uint8_t* stage) {
+    const auto piece_at = [&](int i) -> Piece& {  // in any order, but using all banks
+      uint8_t* const row = stage + x_offset_ + place_.lane / kLanes * kRowBytes<T>;
+      return reinterpret_cast<Piece*>(row)[place_.lane % max(8, kLanes) ^ kLanes * i];
+    };
+    uint4 pieces[kPieces] = {};
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) reinterpret_cast<Piece&>(pieces[i]) = piece_at(i);
+    with_encoder<T>(rule_, [&](auto kind) {
+      using Encoder = decltype(kind);
+      if (!surveys()) {
+        Extent<T> extent;
+        extent.include(pieces);
+        extent.template share<kLanes>();
+        quantizer_ = Quantizer<T>(Encoder::narrowed(rule_), extent);
+      }
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        const uint4 codes = Encoder{quantizer_}.template wide<Factor>(pieces[i]);
+        piece_at(i) = reinterpret_cast<const Piece&>(codes);
+      }
+    });
     __syncwarp();
+    if constexpr (kTokens == 1) return {quantizer_.scale, quantizer_.scale};
+    const auto scale_of = [&](int token) { return __shfl_sync(~0u, quantizer_.scale, token * kLanes); };
+    return {scale_of(place_.lane % 4 * 2), scale_of(place_.lane % 4 * 2 + 1)};
   }
-
-  __device__ int base() const { return 0; }
-  __device__ uint8_t* rows_at(int step) const { return shared_ + step * step_bytes(rows) + kScaleBytes; }
-  // Of the lane's two tokens.
-  __device__ float2 scales_at(int step) const { return reinterpret_cast<const float2*>(scales(step))[lane % 4]; }
 
  private:
-  __device__ float* scales(int step) const { return reinterpret_cast<float*>(rows_at(step) - kScaleBytes); }
+  using Piece = std::conditional_t<kTokens == 1, uint2, uint4>;
+  static constexpr int kLanes = 32 / kTokens, kPieces = kRowBytes<T> / sizeof(Piece) / kLanes;
 
-  // Calls visit(step, piece) for the lane's eight columns of `row`, in each of its half-warp's steps.
-  template <typename Visit>
-  __device__ void for_each_piece(int row, Visit visit) const {
+  __device__ bool surveys() const { return kTokens == 1 && rule_.scope == Scope::kToken; }
+
+  const ActivationRule& rule_;
+  Place place_;
+  Extent<T>* extents_;
+  int x_offset_;
+  Quantizer<T> quantizer_;
+};
+
+// Act-order. The CTA keeps its rows whole, since scattered reads are several times as fast from shared memory as from
+// L1, and what comes with a step is its columns' sources. Each row ends in zeros, for the columns that x lacks.
+template <typename T, int kTokens>
+class GatheredInput {
+ public:
+  using Factor = T;
+
+  static int stage_bytes(int rows) { return kSourceBytes + rows * kRowBytes<T>; }
+  static int own_bytes(const Problem& problem, int) { return std::min(problem.m, kTokens) * kept_bytes(problem); }
+
+  __device__ GatheredInput(const Problem& problem, const RingShape& shape, uint8_t* shared, Place place)
+      : problem_(problem), shape_(shape), place_(place), rows_(shared + place.warps * shape.warp_bytes) {}
+
+  __device__ void begin() const {
+    const int columns = problem_.x.columns;
 #pragma unroll 1
-    for (int step = warp + lane / 16 * warps; step < problem_.steps; step += 2 * warps) {
-      visit(step, *reinterpret_cast<uint4*>(rows_at(step) + x_position(row, lane % 16)));
+    for (int column = threadIdx.x * 8; column <= columns; column += place_.warps * 32 * 8) {
+#pragma unroll
+      for (int row = 0; row < kTokens; ++row) {
+        if (row < place_.rows)
+          copy_async(kept_row(row) + 2 * column, row_of<T>(problem_.x, place_.first_token + row, column),
+                     column < columns);
+      }
+    }
+  }
+
+  __device__ void settle() const {
+    await_stage<kDenseStages>();
+    __syncthreads();
+  }
+
+  __device__ void fetch(uint8_t* stage, unsigned step) const {
+    const int column = step * kStepColumns + place_.lane * 4;
+    if (column < problem_.order.columns) copy_async(sources_in(stage), problem_.order.sources + column);
+    else *reinterpret_cast<uint4*>(sources_in(stage)) = {~0u, ~0u, ~0u, ~0u};
+  }
+
+  __device__ float2 prepare(uint8_t* stage) const {
+    const uint4 sources = *reinterpret_cast<const uint4*>(sources_in(stage));
+#pragma unroll
+    for (int row = 0; row < kTokens; ++row) {
+      if (row > 0 && row >= place_.rows) break;
+      const auto value = [&](unsigned source) {
+        return reinterpret_cast<const uint16_t*>(kept_row(row))[min(source, unsigned(problem_.x.columns))];
+      };
+      uint8_t* const target = stage + shape_.x_offset + x_position<T>(row, place_.lane / 2) + place_.lane % 2 * 8;
+      *reinterpret_cast<ushort4*>(target) = {value(sources.x), value(sources.y), value(sources.z), value(sources.w)};
     }
     __syncwarp();
+    return {1.0f, 1.0f};
   }
 
-  // Gives lane r the extent of row r % 8.
-  __device__ Extent<T> survey(Ledger* ledgers) const {
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      Extent<T> part;
-      for_each_piece(row, [&](int, const uint4& piece) { part.include({piece}); });
-      part.template share<32>();
-      if (lane == 0) ledgers[warp].extents[row] = as_bits(part.both);
-    }
-    __syncthreads();
-    Extent<T> whole;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Ledger& other = ledgers[min(4 * i + lane / 8, warps - 1)];
-      whole.both = __hmax2_nan(whole.both, as_pair<T>(other.extents[min(lane % 8, rows - 1)]));
-    }
-    whole.both = __hmax2_nan(whole.both, as_pair<T>(__shfl_xor_sync(~0u, as_bits(whole.both), 8)));
-    whole.both = __hmax2_nan(whole.both, as_pair<T>(__shfl_xor_sync(~0u, as_bits(whole.both), 16)));
-    return whole;
-  }
+ private:
+  static constexpr int kSourceBytes = kStepColumns * sizeof(int32_t);
 
-  __device__ void quantize_rows(Extent<T> extent) const {
-    const Quantizer<T> own(problem_.rule, extent);
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      Quantizer<T> quantizer = own;
-      quantizer.scale = __shfl_sync(~0u, own.scale, row);
-      quantizer.zero = __shfl_sync(~0u, own.zero, row);
-      quantizer.reciprocal = __shfl_sync(~0u, own.reciprocal, row);
-      for_each_piece(row, [&](int step, uint4& piece) { convert(quantizer, step, row, piece); });
-    }
-  }
-
-  __device__ void quantize_groups() const {
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      for_each_piece(row, [&](int step, uint4& piece) {
-        Extent<T> extent;
-        extent.include({piece});
-        extent.template share<16>(0xffffu << (lane & 16));
-        convert(Quantizer<T>(problem_.rule, extent), step, row, piece);
-      });
-    }
-  }
-
-  __device__ void convert(const Quantizer<T>& quantizer, int step, int row, uint4& piece) const {
-    piece = quantizer.wide(piece);
-    if (lane % 16 == 0) scales(step)[row] = quantizer.scale;
+  __host__ __device__ static int kept_bytes(const Problem& problem) { return problem.steps * kRowBytes<T> + 128; }
+  __device__ uint8_t* kept_row(int row) const { return rows_ + row * kept_bytes(problem_); }
+  __device__ uint8_t* sources_in(uint8_t* stage) const {
+    return stage + shape_.stage_bytes - kSourceBytes + place_.lane * 16;
   }
 
   const Problem& problem_;
-  uint8_t* shared_;
+  const RingShape& shape_;
+  Place place_;
+  uint8_t* rows_;
 };
 
 }  // namespace qlinear::stream

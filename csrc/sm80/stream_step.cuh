@@ -5,16 +5,20 @@
 
 #include "common/epilogue.cuh"
 #include "common/fp4.cuh"
+#include "common/int4_bytes.cuh"
 #include "common/mma.cuh"
 #include "common/records.cuh"
-#include "sm80/stream_ring.cuh"
+#include "sm80/stream_input.cuh"
 
 namespace qlinear::stream {
 
 // One step of x, as B fragments. Absent tokens repeat the last one.
 template <typename C>
 struct Activations {
-  uint32_t words[C::kOctets][2 * kSlices];
+  using Factor = typename C::Factor;
+  static constexpr int kPairs = kRowBytes<Factor> / 64;  // of slices, which are 32 bytes
+
+  uint32_t words[C::kOctets][4 * kPairs];
 
   // Where a lane reads, from the first row.
   struct Offsets {
@@ -27,7 +31,7 @@ struct Activations {
 #pragma unroll
         for (int pair = 0; pair < 2; ++pair)
           of_pair[octet][pair] =
-              kept(base + x_position(row, C::Codes::kTiled ? pair * 4 + lane / 8 : lane % 4 * 2 + pair));
+              kept(base + x_position<Factor>(row, C::Codes::kTiled ? pair * 4 + lane / 8 : lane % 4 * 2 + pair));
       }
     }
   };
@@ -36,7 +40,7 @@ struct Activations {
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
 #pragma unroll
-      for (int pair = 0; pair < kSlices / 2; ++pair) {
+      for (int pair = 0; pair < kPairs; ++pair) {
         const uint8_t* const source = x + offsets.of_pair[octet][pair % 2] + pair / 2 * 128;
         uint32_t* const b = words[octet] + 4 * pair;
         if constexpr (C::Codes::kTiled) {
@@ -49,10 +53,11 @@ struct Activations {
     }
   }
 
-  __device__ void multiply(float4 (&sums)[C::kOctets], const Fragment& a, int slice) const {
+  template <typename Four>
+  __device__ void multiply(Four (&sums)[C::kOctets], const Fragment& a, int slice) const {
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet)
-      warp_mma<typename C::Element>(sums[octet], a, words[octet][2 * slice], words[octet][2 * slice + 1]);
+      warp_mma<Factor>(sums[octet], a, words[octet][2 * slice], words[octet][2 * slice + 1]);
   }
 };
 
@@ -60,7 +65,7 @@ struct Activations {
 template <typename C, typename ZerosOf>
 __device__ inline void subtract_float_zeros(float4 (&partial)[C::kStrips][C::kOctets], const Activations<C>& x,
                                             int group, ZerosOf zeros_of) {
-  using T = typename C::Element;
+  using T = typename C::Factor;
   constexpr int kGroupSlices = kSlices / C::kGroups;
   constexpr float kUnit = Centering<T, typename C::Codes>::kUnit;
   const uint32_t unit = as_bits(round_pair<T>(kUnit, kUnit));
@@ -80,19 +85,16 @@ __device__ inline void subtract_float_zeros(float4 (&partial)[C::kStrips][C::kOc
 // Adds one stage's product to `sums`, in units of Centering::kUnit.
 template <typename C>
 __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], const uint8_t* stage,
-                                     const Activations<C>& x, float2 token_scales, const TiledWeight& weight,
-                                     const RecordReader& reader, int lane) {
-  using T = typename C::Element;
+                                     const typename C::Codes (&codes)[C::kStrips], const Activations<C>& x,
+                                     float2 token_scales, const TiledWeight& weight, const RecordReader& reader,
+                                     int lane) {
+  using T = typename C::Factor;
   using Codes = typename C::Codes;
   constexpr int kGroupSlices = kSlices / C::kGroups;
   const int group_bytes = Codes::kTiled ? weight.group_bytes : kPlainRecordBytes;
   const auto record = [&](int strip, int group) {
     return stage + C::kCodeBytes + (strip * C::kGroups + group) * group_bytes;
   };
-
-  Codes codes[C::kStrips];
-#pragma unroll
-  for (int strip = 0; strip < C::kStrips; ++strip) codes[strip].load(stage + strip * Codes::kBlockBytes, lane);
 
 #pragma unroll
   for (int group = 0; group < C::kGroups; ++group) {
@@ -126,17 +128,37 @@ __device__ inline void multiply_step(float4 (&sums)[C::kStrips][C::kOctets], con
   }
 }
 
+// The same on the int8 tensor cores, in units of 1, with half the instructions.
+template <typename C>
+__device__ inline void multiply_int8_step(float4 (&sums)[C::kStrips][C::kOctets], const uint8_t* stage,
+                                          const Int4 (&codes)[C::kStrips], const Activations<C>& x,
+                                          const TiledWeight& weight, const RecordReader& reader) {
+#pragma unroll
+  for (int strip = 0; strip < C::kStrips; ++strip) {
+    const uint8_t* const record = stage + C::kCodeBytes + strip * weight.group_bytes;
+    const Int4To<int8_t, /*kZeros=*/true> convert(reader.zeros(record));
+    uint4 partial[C::kOctets] = {};
+#pragma unroll
+    for (int slice = 0; slice < kSlices / 2; ++slice) {
+      Fragment a;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = convert(codes[strip].words[2 * slice + i / 2], i % 2);
+      x.multiply(partial, a, slice);
+    }
+    const float2 scales = reader.scales(record);
+#pragma unroll
+    for (int octet = 0; octet < C::kOctets; ++octet) accumulate(sums[strip][octet], as_floats(partial[octet]), scales);
+  }
+}
+
 // The same for FP4, whose scales go on the weights.
 template <typename C>
 __device__ inline void multiply_fp4_step(float4 (&sums)[C::kStrips][C::kOctets], const uint8_t* stage,
-                                         const Activations<C>& x, const RecordReader& reader, int lane) {
+                                         const typename C::Codes (&codes)[C::kStrips], const Activations<C>& x,
+                                         const RecordReader& reader) {
   using Codes = typename C::Codes;
   constexpr int kRecordSlices = kSlices / C::kGroups, kRecordBytes = 2 * kStripChannels;
-  Codes codes[C::kStrips];
-#pragma unroll
-  for (int strip = 0; strip < C::kStrips; ++strip) codes[strip].load(stage + strip * Codes::kBlockBytes, lane);
-
-  Fp4Scaling<typename C::Element, Codes> scaling[C::kStrips];
+  Fp4Scaling<typename C::Factor, Codes> scaling[C::kStrips];
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll
@@ -152,10 +174,10 @@ __device__ inline void multiply_fp4_step(float4 (&sums)[C::kStrips][C::kOctets],
   }
 }
 
-// What turns a channel's sums into outputs. Like a Bias, it is constructed early.
+// What turns a channel's sums into outputs.
 template <typename C>
 class OutputFactor {
-  using T = typename C::Element;
+  using T = typename C::Factor;
   using Codes = typename C::Codes;
 
  public:
@@ -169,6 +191,7 @@ class OutputFactor {
 
   __device__ float value() const {
     if constexpr (kIsFp4<Codes>) return Fp4Scaling<T, Codes>::output_factor(stored_);
+    else if constexpr (sizeof(T) == 1) return 1.0f;
     else return 1 / Centering<T, Codes>::kUnit;
   }
 

@@ -54,12 +54,7 @@ template <typename X, int kOctets>
 struct StepSums {
   std::conditional_t<std::is_same_v<X, int8_t>, uint4, float4> values[kOctets];
 
-  __device__ float4 operator[](int octet) const {
-    const auto& four = values[octet];
-    if constexpr (std::is_same_v<X, int8_t>)
-      return {float(int(four.x)), float(int(four.y)), float(int(four.z)), float(int(four.w))};
-    else return four;
-  }
+  __device__ float4 operator[](int octet) const { return as_floats(values[octet]); }
 };
 
 }  // namespace qlinear::hopper

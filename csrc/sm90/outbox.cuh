@@ -13,14 +13,6 @@ namespace qlinear::hopper {
 
 constexpr int kOutboxWarps = 8;  // consumers
 
-// Hardware barriers, which complete when `warps` warps have come. Barrier 0 is __syncthreads.
-__device__ inline void arrive_at(int barrier, int warps) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
-}
-__device__ inline void wait_at(int barrier, int warps) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
-}
-
 // The memory is [columns of boxes][tokens][kBoxChannels], swizzled as TMA expects. Hardware barriers guard it, since
 // they need no register for a phase. Each warpgroup waits on its own, and so keeps its lead over the other.
 template <int kTokens, int kChannels>

@@ -1,7 +1,8 @@
 // What the Hopper kernels share: a ring of stages that two producer warps fill and the consumer warps drain.
 //
 // One producer fetches weights, and starts before the previous kernel has finished; the other fetches x.
-// CTAs are persistent, unless a cluster of them splits one tile's K. A kernel is this skeleton and a Body:
+// CTAs are persistent, unless one tile's K is split: among a cluster of them, or between two teams of consumers that
+// take a CTA's steps in turn, since a lone warpgroup mostly waits. A kernel is this skeleton and a Body:
 //
 //   kMaxWarps, kFours                    its size; kFours counts a lane's sums in fours
 //   kShare, kProducerRegisters           its share of the SM's registers, and what its producers keep of that
@@ -40,8 +41,9 @@ enum class Release : uint8_t { kAtStart, kAfterLoads, kAtEnd };
 // Shared memory is [stages | the warps' scratch, or the outbox | split-K inbox | Barriers].
 struct Schedule {
   TileOrder tiles;
-  int warps;
+  int warps;  // of a team
   Divisor splits;
+  int teams;
   int workers;  // CTAs, or clusters if K is split
   int stages;
   int stage_bytes;
@@ -66,7 +68,14 @@ struct Context {
   Barriers& barriers;
   int first_tile, rank;
   int first_step, steps;
+  int teams, team;  // a consumer's
 
+  __device__ bool splits_k() const { return schedule.splits != 1 || teams != 1; }
+  __device__ SplitK split_k() const { return {schedule.splits, rank, teams, team}; }
+  // A consumer's way round the ring. With two teams, each has every other stage.
+  __device__ RingCursor first_stage() const { return {team}; }
+  __device__ void advance(RingCursor& cursor) const { cursor.advance(schedule.stages, teams, team); }
+  __device__ int own_steps() const { return (steps + teams - 1 - team) >> (teams - 1); }
   __device__ uint8_t* stage(RingCursor cursor) const { return shared + cursor.stage * schedule.stage_bytes; }
   __device__ uint8_t* scratch() const { return shared + schedule.stages * schedule.stage_bytes; }
   __device__ uint64_t descriptor(RingCursor cursor, int offset = 0) const {
@@ -105,19 +114,23 @@ struct Context {
                    index + schedule.workers >= schedule.tiles.count());
   }
 
-  // Adds up the cluster's sums, if K is split. Returns whether this warp is the one to store them.
+  // Adds up the parts' sums, if K is split. Returns whether this warp is the one to store them.
   template <typename Sums>
   __device__ bool reduce(Sums& sums, int warp, int lane) const {
-    if (schedule.splits == 1) return true;
+    if (!splits_k()) return true;
     auto& fours = reinterpret_cast<float4(&)[sizeof(Sums) / sizeof(float4)]>(sums);
     float4* const inbox = reinterpret_cast<float4*>(shared + schedule.inbox_offset);
-    return SplitK{schedule.splits, rank}.reduce(fours, inbox, barriers.sums_arrived, warp, lane);
+    return split_k().reduce(fours, inbox, barriers.sums_arrived, warp, lane);
   }
 };
 
 // A Body with large tiles starts with a set share of the SM's registers, and moves most of the producers' to its two
 // consumer warpgroups. Three quarters leave room for the CTAs of a quantizer.
 enum Share { kAsNeeded = 0, kThreeQuarters = 128, kWhole = 168 };  // registers for each thread at the start
+
+// Wider tiles take all of their warps, and have no registers to tell teams apart.
+template <typename Body>
+constexpr bool kMayHaveTeams = Body::kFours <= 16;
 
 // Only a whole warpgroup can give up registers.
 template <typename Body>
@@ -141,7 +154,10 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + schedule.barriers_offset);
   const int first_step = schedule.splits.div(problem.steps * rank);
   const int steps = schedule.splits.div(problem.steps * (rank + 1)) - first_step;
-  const Context cta{problem, schedule, shared, barriers, schedule.first_tile + worker, rank, first_step, steps};
+  const int teams = kMayHaveTeams<Body> ? schedule.teams : 1, consumers = teams * schedule.warps;
+  const int team = teams > 1 && warp >= schedule.warps;
+  const Context cta{problem, schedule,   shared, barriers, schedule.first_tile + worker,
+                    rank,    first_step, steps,  teams,    team};
 
   // Barriers are set up one lane at a time, at 30 ns each, so five warps share them.
   if (cute::elect_one_sync()) {
@@ -153,9 +169,7 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
         barriers.empty[4 * i + warp].init(schedule.warps * 32);
       }
     } else if (warp == 4) {
-      barriers.sums_arrived.init(1);
-      barriers.sums_arrived.arrive_and_expect_tx(
-          SplitK{schedule.splits, rank}.inbox_bytes(schedule.warps, Body::kFours));
+      cta.split_k().set_up(barriers.sums_arrived, schedule.warps, Body::kFours);
     } else if (warp == 5) {
       const Tile tile = schedule.tiles.is_routed() ? Tile{} : schedule.tiles.dense(cta.first_tile);
       if (problem.plain.data != nullptr)
@@ -170,23 +184,23 @@ __global__ void __launch_bounds__(kBoundWarps<Body> * 32, 1)
   if (schedule.splits > 1) cute::cluster_wait();
   if (schedule.tiles.is_routed() && !schedule.tiles.await_list(worker)) return;
 
-  if (warp >= schedule.warps) {
+  if (warp >= consumers) {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_dealloc<Body::kProducerRegisters>();
-    if (warp == schedule.warps) {
+    if (warp == consumers) {
       Body::produce_weights(cta, inputs.weight);
-    } else if (warp == schedule.warps + 1) {
+    } else if (warp == consumers + 1) {
       Body::produce_activations(cta, inputs.x);
       // A kWhole Body never releases here; saying so keeps the test out of its code.
       if (Body::kShare != kWhole && schedule.release == Release::kAfterLoads) {
         __syncwarp();
         release_next_kernel();
       }
-    } else if (Body::kHasOutbox && schedule.uses_outbox && warp == schedule.warps + 2) {
+    } else if (Body::kHasOutbox && schedule.uses_outbox && warp == consumers + 2) {
       cta.send_tiles<typename Body::Outbox>(inputs.y);
     }
   } else {
     if constexpr (Body::kShare != kAsNeeded) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters<Body>>();
-    Body::consume(cta, warp, lane);
+    Body::consume(cta, warp - team * schedule.warps, lane);
   }
 #endif
 }
@@ -198,7 +212,7 @@ template <typename Body>
 Release release_for_quantizer(const Launch& launch, bool many_tokens) {
   constexpr bool kThreeWarpgroups = Body::kMaxWarps == 12;
   const bool can_fill_sm = Body::kShare == kWhole || (kThreeWarpgroups && many_tokens);
-  if (can_fill_sm && launch.warps == Body::kMaxWarps) return Release::kAtEnd;
+  if (can_fill_sm && launch.teams * launch.warps == Body::kMaxWarps) return Release::kAtEnd;
   if (launch.splits == 1 || many_tokens) return Release::kAtStart;
   return Body::kShare == kWhole ? Release::kAtEnd : Release::kAfterLoads;
 }
@@ -209,35 +223,36 @@ void launch_tiles(const Problem& problem, const Launch& launch, const TileOrder&
                   int stage_bytes) {
   const DeviceTraits& traits = launch.traits;
   require(traits.hopper, "the wgmma kernels need a Hopper GPU and the sm_90a build");
-  require(
-      launch.warps % 4 == 0 && launch.warps <= Body::kMaxWarps && launch.splits <= std::min(problem.steps, kMaxSplits),
-      "bad launch of a wgmma kernel");
+  const int consumers = launch.teams * launch.warps, parts = launch.teams * launch.splits;
+  require(launch.warps % 4 == 0 && consumers <= Body::kMaxWarps && launch.teams <= 1 + kMayHaveTeams<Body> &&
+              launch.splits <= kMaxSplits && parts <= problem.steps,
+          "bad launch of a wgmma kernel");
 
   require(!tiles.is_routed() || problem.routed.granule == (Body::kGranule ? Body::kGranule : tiles.tile_tokens),
           "the tiles were routed for another kernel");
 
-  Schedule schedule{tiles, launch.warps, Divisor(launch.splits)};
+  Schedule schedule{tiles, launch.warps, Divisor(launch.splits), launch.teams};
   schedule.first_tile = first_tile;
   if (first_tile == 0) schedule.first_steps = FirstSteps(problem, tiles.tile_strips, tiles.tile_tokens, launch.splits);
   // As few CTAs as finish in the same number of rounds.
   const int count = tiles.most() - first_tile;
-  schedule.workers = launch.splits > 1 ? count : ceil_div(count, ceil_div(count, traits.sm_count));
-  if (tiles.is_routed() && launch.splits == 1)
-    schedule.workers = std::min(tiles.most(), traits.sm_count * launch.residents);
+  schedule.workers = parts > 1 ? count : ceil_div(count, ceil_div(count, traits.sm_count));
+  if (tiles.is_routed() && parts == 1) schedule.workers = std::min(tiles.most(), traits.sm_count * launch.residents);
   schedule.stage_bytes = round_up(stage_bytes, 8 * kSwizzleBytes);
-  schedule.uses_outbox = Body::kHasOutbox && problem.n % 8 == 0 && launch.splits == 1 && launch.warps == kOutboxWarps;
+  schedule.uses_outbox = Body::kHasOutbox && problem.n % 8 == 0 && parts == 1 && launch.warps == kOutboxWarps;
   const int scratch_bytes = schedule.uses_outbox ? Body::Outbox::kBytes : launch.warps * Body::kScratchBytes;
-  const int inbox_bytes = SplitK{schedule.splits, 0}.inbox_bytes(launch.warps, Body::kFours);
+  const int inbox_bytes = SplitK{schedule.splits, 0, launch.teams, 0}.inbox_bytes(launch.warps, Body::kFours);
   const bool quantizes = problem.rule.type != DType::kNone;
   const int room = quantizes && launch.residents == 1 ? kQuantizerRoom : 0;
   schedule.release = quantizes ? release_for_quantizer<Body>(launch, problem.m > traits.sm_count) : Release::kAtStart;
   if (tiles.is_routed()) schedule.release = tiles.awaits_list ? Release::kAtEnd : Release::kAtStart;  // see await_list
   const int ring_bytes =
       traits.shared_budget(launch.residents) - room - scratch_bytes - inbox_bytes - int(sizeof(Barriers));
-  schedule.stages = std::clamp(ring_bytes / schedule.stage_bytes, 2, kMaxStages);
+  schedule.stages =
+      std::clamp(ring_bytes / schedule.stage_bytes / launch.teams, 2, kMaxStages / launch.teams) * launch.teams;
   schedule.inbox_offset = schedule.stages * schedule.stage_bytes + scratch_bytes;
   schedule.barriers_offset = schedule.inbox_offset + inbox_bytes;
-  const Grid grid{schedule.workers * launch.splits, (launch.warps + kProducerWarps<Body>)*32,
+  const Grid grid{schedule.workers * launch.splits, (consumers + kProducerWarps<Body>)*32,
                   schedule.barriers_offset + int(sizeof(Barriers)), launch.splits};
   if (launch.rehearsal) return launch.rehearsal->record(schedule.stages, grid.shared_bytes);
 
@@ -247,7 +262,7 @@ void launch_tiles(const Problem& problem, const Launch& launch, const TileOrder&
   if (tiles.is_routed()) inputs.x.never_cut(), inputs.weight.never_cut();
   if (schedule.uses_outbox) inputs.y = Body::Outbox::describe(problem, launch.device);
   // With over half its warps, whether a second CTA's registers fit is an accident of the build.
-  const int residents = 2 * launch.warps > Body::kMaxWarps ? 1 : launch.residents;
+  const int residents = 2 * consumers > Body::kMaxWarps ? 1 : launch.residents;
   launch_kernel<kernel<Body>>(spread_evenly(grid, residents, traits), launch.device, launch.stream, problem, schedule,
                               inputs);
 }
@@ -256,7 +271,7 @@ void launch_tiles(const Problem& problem, const Launch& launch, const TileOrder&
 template <typename Body>
 void launch_pipeline(const Problem& problem, const Launch& launch, const TileOrder& tiles, int stage_bytes) {
   const int splits = launch.last_wave_splits, last_wave = tiles.most() % launch.traits.sm_count;
-  require(splits == 1 || (splits <= kMaxSplits && launch.splits == 1 && !tiles.is_routed()),
+  require(splits == 1 || (splits <= kMaxSplits && launch.splits * launch.teams == 1 && !tiles.is_routed()),
           "bad launch of a wgmma kernel");
   if (splits == 1 || last_wave == 0 || last_wave == tiles.most() || last_wave > launch.traits.clusters[splits - 1])
     return launch_tiles<Body>(problem, launch, tiles, 0, stage_bytes);

@@ -42,7 +42,7 @@ struct Scaled {
   __host__ __device__ static constexpr int rows(int warps) { return warps * 16 * kPasses; }
   __host__ __device__ static int scales_offset(int warps) { return kRowsOffset + rows(warps) * kSwizzleBytes; }
 
-  // Scales that change along K come with every step. The others come with the last, and apply to the whole sum.
+  // Scales that change along K come with every step. The others come with each team's last, and apply to the whole sum.
   __host__ __device__ static bool varies(const Operand& operand) { return operand.scales.step_stride != 0; }
 
   // Scales come by cp.async, which unlike TMA takes any stride and spreads a block's scale over its rows.
@@ -55,7 +55,8 @@ struct Scaled {
     const int scales_at = kept(scales_offset(cta.schedule.warps) + ((kIsRows ? kColumns : 0) + lane) * sizeof(float));
     const bool vary = varies(operand), by_run = vary && !kSwapped && !kIsRows;
     const int scale_count = by_run ? kColumns / kRun : count, from_lane = kept(scale_count - lane);
-    const int first_scaled_step = vary ? 0 : cta.first_step + cta.steps - 1, stride = kept(operand.scales.step_stride);
+    const int first_scaled_step = vary ? 0 : cta.first_step + cta.steps - cta.teams,
+              stride = kept(operand.scales.step_stride);
     const CacheHint hint = kIsWeight ? cta.weight_hint() : CacheHint::EVICT_NORMAL;
 
     cta.produce(/*constant=*/kIsWeight && cta.problem.weight_is_constant, [&](Tile tile) {
@@ -147,12 +148,12 @@ struct Scaled {
     };
 
     RingCursor current;
-    int steps_left = cta.steps;
+    int steps_left = cta.own_steps();
     cta.await(cursor);
 #pragma unroll 1
     do {
       current = cursor;
-      cursor.advance(cta.schedule.stages);
+      cta.advance(cursor);
       --steps_left;
       const uint64_t a = cta.descriptor(current, kRowsOffset + first_row(warp / 4 * 4, 0) * kSwizzleBytes);
       const uint64_t b = cta.descriptor(current);
@@ -202,7 +203,7 @@ struct Scaled {
   __device__ static void consume(const Context& cta, int warp, int lane) {
     const TileOrder& tiles = cta.schedule.tiles;
     await_previous_kernel();
-    RingCursor cursor;
+    RingCursor cursor = cta.first_stage();
     for (int index = cta.first_tile; index < (kMayBeRouted ? tiles.count() : tiles.most());
          index += cta.schedule.workers) {
       float4 sums[kPasses][kOctets] = {};
@@ -216,7 +217,8 @@ struct Scaled {
         multiply_tile(sums, cta, cursor, warp, lane);
         if (!cta.reduce(sums, warp, lane)) return;
         // Found again here, and the tile at each use, since the main loop leaves no register to hold them.
-        const int row = first_row(kept_uniform(threadIdx.x / 32), 0), lane = kept(threadIdx.x % 32);
+        const int row = first_row(kept_uniform(threadIdx.x / 32) - cta.team * cta.schedule.warps, 0),
+                  lane = kept(threadIdx.x % 32);
         const auto this_tile = [&] { return kMayBeRouted ? tiles[index] : tiles.dense(index); };
         if (has_channel_terms(cta.problem)) add_channel_terms(cta.problem, sums, this_tile(), row, lane);
         if constexpr (kHasOutbox) {

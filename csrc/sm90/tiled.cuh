@@ -68,8 +68,9 @@ struct TiledBody {
   __device__ static void write(const Context& cta, const OutputWriter<T>& output, const float4 (&sums)[kUsed],
                                float2 factors, int index, int warp, int lane) {
     Pair<T> pairs[2 * kUsed];
-    output.round(pairs, 0, sums, factors);
-    if (!kHasOutbox || !cta.schedule.uses_outbox) return output.store(0, cta.schedule.tiles.end_of(index), pairs);
+    output.round(pairs, sums, factors);
+    if (!kHasOutbox || !cta.schedule.uses_outbox)
+      return output.store(output.rows(cta.schedule.tiles.end_of(index)), pairs);
     Outbox::fill(warp, [&] {
 #pragma unroll
       for (int i = 0; i < 2 * kUsed; ++i) {

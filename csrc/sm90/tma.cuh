@@ -48,7 +48,7 @@ inline CUtensorMap make_tensor_map(const Operand& operand, int box_rows, int box
   CUtensorMap map;
   check_cuda(cudaSetDevice(device));  // binds the context, which a thread that has not used CUDA yet lacks
   const CUresult status = encode(&map, type, 2, const_cast<void*>(operand.data), sizes, strides, box, element_strides,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a tensor map");
   return map;

@@ -43,7 +43,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
     Fragment a[2][kBatch];
     fence_registers(sums);
 #pragma unroll 1
-    for (int left = cta.steps; left > 0; --left, cursor.advance(cta.schedule.stages)) {
+    for (int left = cta.own_steps(); left > 0; --left, cta.advance(cursor)) {
       const uint8_t* stage = cta.stage(cursor);
       const uint8_t* record = stage;
       const uint64_t x = cta.descriptor(cursor);
@@ -90,6 +90,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
       if (tokens <= kWidth - kGranule)
         return run_tile<kWidth - kGranule>(cta, tile, index, tokens, channels, cursor, warp, lane);
     }
+    prefetch_token_scales(cta.problem, tile.token);
     const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
     float4 sums[kWidth / 8] = {};
     multiply_tile(sums, Dequantizer(channels), cta, cursor, warp, lane);
@@ -111,7 +112,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
     if constexpr (!kIsFp4<Codes>) next_exponents = load_channels(cta.first_tile);
     await_previous_kernel();
 
-    RingCursor cursor;
+    RingCursor cursor = cta.first_stage();
     for (int index = cta.first_tile; index < tiles.count(); index += cta.schedule.workers) {
       const Tile tile = tiles[index];
       std::conditional_t<kIsFp4<Codes>, float2, char2> channels;
@@ -121,7 +122,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
         channels = make_char2(next_exponents, next_exponents >> 8);
         next_exponents = load_channels(index + cta.schedule.workers);
       }
-      const int tokens = kGranule != 0 && cta.schedule.splits == 1 ? kept_uniform(tile.end - tile.token) : kTokens;
+      const int tokens = kGranule != 0 && !cta.splits_k() ? kept_uniform(tile.end - tile.token) : kTokens;
       if (!run_tile(cta, tile, index, tokens, channels, cursor, warp, lane)) return;
     }
   }

@@ -63,7 +63,7 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
     partials[(kPasses - 1) % 2] = {};
     int previous = -1;
 #pragma unroll 1
-    for (int left = cta.steps; left > 0; --left, cursor.advance(cta.schedule.stages)) {
+    for (int left = cta.own_steps(); left > 0; --left, cta.advance(cursor)) {
       cta.await(cursor);
       codes.load(cta.stage(cursor) + codes_at, 0);
       cute::warpgroup_wait<0>();
@@ -86,9 +86,10 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
 
   __device__ static void consume(const Context& cta, int warp, int lane) {
     await_previous_kernel();
-    RingCursor cursor;
+    RingCursor cursor = cta.first_stage();
     for (int index = cta.first_tile; index < cta.schedule.tiles.count(); index += cta.schedule.workers) {
       const Tile tile = cta.schedule.tiles[index];
+      prefetch_token_scales(cta.problem, tile.token);
       const OutputWriter<T> output(cta.problem, tile.strip + warp, tile.token, lane);
       float4 sums[kOctets] = {};
       multiply_tile(sums, cta, cursor, warp, lane);

@@ -22,7 +22,6 @@ from qlinear.acceleration.snapshot import LIVE_FIELDS
 from qlinear.acceleration.spans import require_any_span
 from qlinear.acceleration.twin import RestlessError, Twin
 from qlinear.kernels import decoder
-from qlinear.kernels.heuristic import Setting
 from qlinear.layers.linear import QuantLinear
 from qlinear.notices import Notices
 
@@ -146,8 +145,7 @@ def _constant(recorder: Recorder, node: fx.Node, is_step: bool) -> Any:
     if not isinstance(constant, QuantLinear):
         return constant if node.op == "get_attr" else constant.forward
     feeds_norm = any(patterns.is_call(user, decoder.norm, decoder.add_and_norm) for user in node.users)
-    setting = (Setting.BEFORE_NORM if feeds_norm else Setting.CHAINED) if is_step else Setting.ALONE
-    return constant.bound(patterns.value_of(node.all_input_nodes[0]).dtype, setting)
+    return constant.bound(patterns.value_of(node.all_input_nodes[0]).dtype, before_norm=is_step and feeds_norm)
 
 
 def _cause(error: Exception) -> str:

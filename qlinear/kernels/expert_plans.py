@@ -24,6 +24,7 @@ OUTBOX_ROWS = 32  # which a wide tile may write at a time, so an expert's rows m
 # In microseconds, as `evals/tune_experts.py` fits them. A family's terms are those of the dense heuristic.
 FAMILY_COSTS = {
     "stream": (0.00986, 1.08, 0.00883, 0.00853),
+    "stream8": (0.00986, 1.08, 0.006, 0.006),
     "wgmma16": (1.35, 0.262, 0.0314, 0.00487),
     "wgmma8_e4m3": (0.45, 0.216, 0.0283, 0.00274),
     "wgmma8_int8": (0.485, 0.15, 0.027, 0.00288),
@@ -102,9 +103,12 @@ def _further_tiles(mean: float, tokens: int) -> float:
 
 
 def routable_kernels(gpu: Gpu, shape: Shape) -> list[Kernel]:
-    """One that quantizes x itself would not know each expert's static range, and no wave is known to be the last."""
+    """One that quantizes x itself would not know each expert's static range, and no wave is known to be the last.
+    Experts have tiles enough without teams."""
     kernels = usable_kernels(gpu, shape).values()
-    return [kernel for kernel in kernels if kernel.last_wave_splits == 1 and not kernel.family.quantizes]
+    return [
+        kernel for kernel in kernels if kernel.last_wave_splits == kernel.teams == 1 and not kernel.family.quantizes
+    ]
 
 
 def contenders(gpu: Gpu, load: Load) -> list[Kernel]:

@@ -10,7 +10,7 @@ from qlinear.number_types import Number
 
 QUANTIZER_ROOM = 4800  # bytes, as in csrc/sm90/pipeline.cuh
 
-Order = tuple[str, int]  # in which a kernel adds up: a family's, and in how many parts of K
+Order = tuple[str, int, int]  # in which a kernel adds up: a family's, in runs of K, and in turns within each
 
 
 class Shape(NamedTuple):
@@ -24,16 +24,18 @@ class Shape(NamedTuple):
     quantizes_to: Number | None  # what a call turns x into first
     groups: int  # per step
     has_order: bool = False  # of columns, into which x must be gathered
+    scales_rows: bool = False  # whether x must be surveyed for a scale that spans a row
 
 
 class Kernel(NamedTuple):
-    """An instance, and how it is launched."""
+    """An instance, and how it is launched, as Launch in csrc/common/problem.h has it."""
 
     instance: Instance
     warps: int
     splits: int  # CTAs that share a tile's K
     residents: int  # CTAs per SM that its shared memory leaves room for
     last_wave_splits: int = 1  # as `splits`, for the tiles of a short last wave
+    teams: int = 1  # of `warps` warps each, which take a CTA's steps in turn
 
     @property
     def family(self) -> "Family":
@@ -49,22 +51,29 @@ class Kernel(NamedTuple):
         return tokens if self.family.swaps else tokens * self.warps // max(self.instance.warps)
 
     @property
+    def parts(self) -> int:
+        """Of K, whose sums a pipeline adds up."""
+        return self.splits * self.teams
+
+    @property
     def order(self) -> Order | None:
         """Kernels that agree in this give a row the same bits. None if even its own order depends on M."""
-        parts = self.warps if self.family.skeleton is STREAMING else self.splits
-        return (self.family.sums_like or self.instance.family, parts) if self.last_wave_splits == 1 else None
+        turns = self.warps if self.family.skeleton is STREAMING else self.teams
+        order = (self.family.sums_like or self.instance.family, self.splits, turns)
+        return order if self.last_wave_splits == 1 else None
 
     @property
     def name(self) -> str:
         """Such as stream-32x8-w8 or wgmma16-128x64-k4-solo; docs/kernels.md explains the parts."""
         name = f"{self.instance.family}-{self.strips * STRIP}x{self.tokens}"
         name += f"-w{self.warps}" * (self.family.skeleton is STREAMING) + f"-k{self.splits}" * (self.splits > 1)
-        return name + f"-last{self.last_wave_splits}" * (self.last_wave_splits > 1) + "-solo" * (self.residents == 1)
+        name += f"-t{self.teams}" * (self.teams > 1) + f"-last{self.last_wave_splits}" * (self.last_wave_splits > 1)
+        return name + "-solo" * (self.residents == 1)
 
     @property
     def uses_outbox(self) -> bool:
         """Whether it writes y through csrc/sm90/outbox.cuh, given an N that 8 divides."""
-        return self.warps == 8 and self.splits == 1 and self.family.has_outbox(self.instance)
+        return self.warps == 8 and self.parts == 1 and self.family.has_outbox(self.instance)
 
     @property
     def granule(self) -> int:
@@ -86,16 +95,19 @@ class Ring(NamedTuple):
 
 
 def _warp_rings(kernel: Kernel, shape: Shape, m: int) -> Ring:
-    x = min(m, kernel.tokens) * kernel.family.x_bytes
-    inputs = shape.steps * (x + 128) if kernel.family.quantizes else kernel.warps * x
-    stage = kernel.warps * -(-kernel.strips * shape.block_bytes // 128) * 128
-    return Ring(stage, min(4, -(-shape.steps // kernel.warps)), kernel.warps * 64 + inputs)
+    family, rows = kernel.family, min(m, kernel.tokens)
+    x, fixed = rows * family.x_bytes, 0
+    if family.quantizes:
+        x, fixed = kernel.tokens * family.x_bytes, kernel.warps * 4
+    if family.gathers:
+        x, fixed = x + STEP * 4, rows * (shape.steps * family.x_bytes + 128)
+    return Ring(kernel.warps * (-(-kernel.strips * shape.block_bytes // 128) * 128 + x), 2, fixed)
 
 
 def _shared_ring(kernel: Kernel, shape: Shape, m: int) -> Ring:
     stage = kernel.strips * shape.block_bytes + kernel.tokens * (kernel.family.x_bytes + 4 * (not shape.tiled))
     warp_sums = 4 * kernel.strips * STRIP * kernel.tokens // kernel.warps
-    inbox = -(-kernel.warps // kernel.splits) * (kernel.splits - 1) * warp_sums
+    inbox = -(-kernel.warps // kernel.parts) * kernel.teams * (kernel.parts - 1) * warp_sums
     scratch = kernel.warps * (warp_sums // 2 if kernel.uses_outbox else 512 * (not kernel.family.swaps))
     room = QUANTIZER_ROOM if shape.quantizes_to and kernel.residents == 1 else 0
     return Ring(-(-stage // 1024) * 1024, 16, inbox + scratch + 264, room)
@@ -136,6 +148,7 @@ class Family(NamedTuple):
     halves_registers: Callable[[Instance, Shape, bool], bool] = lambda *_: False
     swaps: bool = True  # whether the weight is the A operand. If not, its warps divide the tokens
     quantizes: bool = False  # x itself, without a kernel before it
+    gathers: bool = False  # x into act-order, likewise
     sums_like: str | None = None  # another family, whose bits it gives
 
     @property
@@ -159,6 +172,17 @@ def _mma8_accepts(layout: Layout, instance: Instance) -> bool:
     return _takes_bytes(layout, STEP // 2 if instance.tokens <= 64 else STEP)
 
 
+def _fused_accepts(layout: Layout, instance: Instance) -> bool:
+    """It surveys only a lone row for its scale."""
+    scopes = ("group", "static", "token") if instance.tokens == 1 else ("group", "static")
+    return layout.inputs is not None and SCOPES[layout.scope] in scopes
+
+
+def _is_lean_stream(instance: Instance, shape: Shape, on_hopper: bool) -> bool:
+    has_lean_codes = CODES[instance.codes][0].is_fp4 or (instance.codes == "Int4" and shape.groups == 1)
+    return on_hopper and has_lean_codes and instance.tokens <= 8 and instance.channels <= 32
+
+
 def _has_four_warps(instance: Instance, *_: object) -> bool:
     return instance.warps == (4,)
 
@@ -176,14 +200,19 @@ FAMILIES = {
     "stream": Family(
         "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256,
         accepts=lambda layout, _: not (layout.inputs and SCOPES[layout.scope] == "group"),
-        halves_registers=lambda one, shape, on_hopper: (
-            on_hopper and one.tokens <= 8 and one.channels <= 32
-            and (CODES[one.codes][0].is_fp4 or (one.codes == "Int4" and shape.groups == 1))
-        ),
+        halves_registers=_is_lean_stream,
     ),
     "fused": Family(
-        "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256, quantizes=True,
-        accepts=lambda layout, _: layout.inputs is not None and SCOPES[layout.scope] != "tensor",
+        "sm80/stream.cuh", EVERYWHERE, STREAMING, "fused", x_bytes=256, quantizes=True,
+        accepts=_fused_accepts, halves_registers=_is_lean_stream,
+    ),
+    "gathered": Family(
+        "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream", x_bytes=256, gathers=True, sums_like="stream",
+        accepts=lambda layout, _: layout.inputs is None, halves_registers=_is_lean_stream,
+    ),
+    "stream8": Family(
+        "sm80/stream.cuh", EVERYWHERE, STREAMING, "stream8", x_bytes=128, halves_registers=_is_lean_stream,
+        accepts=lambda layout, _: layout.inputs is Number.INT8 and _takes_bytes(layout, STEP),
     ),
     "mma16": Family(
         "sm80/mma16.cuh", OFF_HOPPER, LOCKSTEP, "mma16", x_bytes=256,

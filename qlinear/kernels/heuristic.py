@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from enum import Enum
 
 from qlinear.kernels import hopper_costs, plan, portable_costs
 from qlinear.kernels.catalog import Gpu, usable_kernels
@@ -13,37 +12,30 @@ from qlinear.kernels.invariance import best_order
 BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049, 64), *range(2176, 8193, 128))
 USUAL_BATCHES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 
-# The norm of a few tokens waits behind the next layer's ring on any SM that it shares. So it pays to leave some free.
+# In a decode step of `accelerate`, the norm of a few tokens waits behind the next layer's ring on any SM that it
+# shares. So it pays to leave some free.
 FULL_GPU_COST, FULL_SHARE, FEW_TOKENS = 1.5, 0.8, 16
 
 
-class Setting(Enum):
-    """What runs around a layer."""
-
-    ALONE, CHAINED, BEFORE_NORM = range(3)
-
-
-def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, setting: Setting = Setting.ALONE) -> float:
+def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, before_norm: bool = False) -> float:
     """Microseconds for one call."""
     if not gpu.hopper or kernel.family.skeleton is LOCKSTEP:
         return portable_costs.estimate(kernel, gpu, shape, m)
-    if setting is Setting.ALONE or shape.quantizes_to or shape.has_order:  # those have a small kernel already
-        return hopper_costs.estimate(kernel, gpu, shape, m)
     is_full = kernel.tiles(shape, m) * kernel.splits > FULL_SHARE * gpu.sm_count
-    crowding = FULL_GPU_COST * (setting is Setting.BEFORE_NORM and m <= FEW_TOKENS and is_full)
-    return hopper_costs.estimate(kernel, gpu, shape, m, hopper_costs.CHAINED_COSTS) + crowding
+    delays_norm = before_norm and m <= FEW_TOKENS and is_full and not shape.quantizes_to and not shape.has_order
+    return hopper_costs.estimate(kernel, gpu, shape, m) + delays_norm * FULL_GPU_COST
 
 
 @functools.cache
 def choose_kernels(
-    gpu: Gpu, shape: Shape, setting: Setting = Setting.ALONE, order: Order | None = None
+    gpu: Gpu, shape: Shape, before_norm: bool = False, order: Order | None = None
 ) -> tuple[tuple[int, Kernel], ...]:
     """(smallest M, kernel) pairs, in rising order of M. With an `order`, all of them add up in it."""
     kernels = [kernel for kernel in usable_kernels(gpu, shape).values() if not order or kernel.order == order]
 
     def best_for(m: int) -> Kernel:
         candidates = kernels if order else contenders(gpu, shape, m, kernels)
-        return min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, setting))
+        return min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, before_norm))
 
     return plan.tabulate(BREAKPOINTS, best_for)
 
@@ -62,7 +54,7 @@ def contenders(gpu: Gpu, shape: Shape, m: int, kernels: Sequence[Kernel]) -> lis
         tiles = kernel.tiles(shape, m)
         if kernel.tokens >= 2 * m and kernel.tokens > narrowest[kernel.instance.family]:
             return False
-        if kernel.splits > 1 and tiles > gpu.clusters[kernel.splits - 1] * kernel.residents:
+        if kernel.parts > 1 and tiles > gpu.clusters[kernel.splits - 1] * kernel.residents:
             return False
         if kernel.last_wave_splits > 1 and not hopper_costs.splits_last_wave(kernel, gpu, tiles):
             return False

@@ -1,7 +1,8 @@
 """Where the time goes in the sm_90a code, whose kernels start during the one before."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from qlinear.kernels.catalog import Gpu, footprint
 from qlinear.kernels.cost_terms import TERMS, named_terms, overlapped
@@ -11,43 +12,55 @@ from qlinear.kernels.tiling import STEP, STRIP
 # In microseconds, as `evals/tune.py` fits them to an H100. Each family has the latency of a call and of a step, the
 # work for a unit (16 rows of a tile by one step), and the same for each 8 columns.
 FAMILY_COSTS = {
-    "stream": (0.00961, 0.283, 0.0127, 0.0138),
-    "wgmma16": (1.64, 0.168, 0.0236, 0.00208),
-    "wgmma8_e4m3": (1.31, 0.15, 0.023, 0.00126),
-    "wgmma8_int8": (1.28, 0.134, 0.0135, 0.00179),
-    "swapped": (1.15, 0.0391, 0.0286, 0.0042),
-    "unswapped": (1.34, 0.13, 0.0002, 0.00182),
+    "stream": (0.659, 0.457, 0.0154, 0.00381),
+    "fused": (0.559, 0.487, 0.0154, 0.0119),
+    "stream8": (0.545, 0.363, 0.00977, 0.00315),
+    "wgmma16": (1.68, 0.119, 0.0194, 0.00222),
+    "wgmma8_e4m3": (1.52, 0.121, 0.018, 0.00149),
+    "wgmma8_int8": (1.49, 0.097, 0.0129, 0.00187),
+    "swapped": (1.31, 0.0447, 0.0107, 0.00352),
+    "unswapped": (1.67, 0.0932, 0.000188, 0.00164),
 }
 COSTS = {
-    "dram_per_mb": 0.237,
-    "plain_per_mb": 0.0883,  # what a streaming kernel adds to gather a row-major weight
-    "l2_per_kb": 0.00404,  # into one SM
-    "reread_per_mb": 0.0449,  # of weights that several tiles of tokens read, and so must stay in L2
-    "overlap": 1.53,  # how sharply the slower of an SM's concurrent activities hides the faster
-    "dram_overlap": 2.94,  # the same, between the SMs and memory
-    "cold_start": 0.334,  # of the weight stream, when the previous kernel left no room to prefetch
-    "crowding": 0.664,  # chance that the quantizer's CTAs push two of ours onto one SM
-    "deep_ring": 0.572,  # of a ring of 100 kB per SM, without a quantizer before it; it grows with the square
-    "quantized_ring": 0.79,  # the same after a quantizer, where it grows in proportion
-    "two_stages": 0.26,  # share of its time that a Hopper kernel stalls with so short a ring
-    "consumer": 0.00642,  # setting up one warp of a Hopper kernel
-    "store": 0.0178,  # per 16 x 8 sums
-    "exchange": 0.0295,  # and what they add by crossing a cluster
-    "rank": 0.104,  # launching each CTA of a cluster, and waiting for it
-    "warp": 0.0458,  # setting up one warp of a streaming kernel, and adding its sums
-    "stage": 0.522,  # filling one stage of its rings
-    "wave": 0.682,  # replacing its CTAs with the next
-    "quantize": 0.576,  # a separate kernel for the activations
-    "quantize_warp": 0.0243,  # which starts later, the less room a streaming kernel's warps leave it
-    "fused_piece": 0.475,  # the latency of quantizing two steps of a token in the GEMM instead
-    "fused_warp": 0.0263,  # and the work of it
-    # These two are set from an H200's times.
+    "dram_per_mb": 0.173,
+    "plain_unit": 0.0038,  # what a streaming kernel adds to a unit of a row-major weight
+    "stream_per_mb": 0.204,  # and what it has in the place of dram_per_mb
+    "plain_per_mb": 0.0159,  # plus this for a row-major one
+    "tall_per_mb": 0.0807,  # what a pipeline adds for a tile of 256 such rows
+    "l2_per_kb": 0.00187,  # into one SM
+    "reread_per_mb": 0.0418,  # of weights that several tiles of tokens read, and so must stay in L2
+    "overlap": 1.19,  # how sharply the slower of an SM's concurrent activities hides the faster
+    "dram_overlap": 1.8,  # the same, between the SMs and memory
+    "cold_start": 0.31,  # when the previous kernel left no room to start early
+    "stream_cold_start": 0.144,  # the same for a streaming kernel
+    "tile": 0.314,  # a persistent CTA's pause between tiles
+    "crowding": 0.602,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "deep_ring": 0.35,  # of a ring of 100 kB per SM, without a quantizer before it; it grows with the square
+    "quantized_ring": 1.33,  # the same after a quantizer, where it grows in proportion
+    "fetch": 0.205,  # the latency of a load, which a ring's stages share
+    "two_stages": 0.119,  # share of its time that a Hopper kernel stalls with so short a ring
+    "consumer": 0.0116,  # setting up one warp of a Hopper kernel
+    "store": 0.0101,  # per 16 x 8 sums
+    "exchange": 0.0194,  # and what they add by crossing a cluster
+    "team_chain": 0.0975,  # share of a step's latency that is left with two teams
+    "plain_team_chain": 0.418,  # the same for a row-major weight
+    "team": 0.378,  # adding up two teams' sums
+    "team_exchange": 0.0126,  # and for each 16 x 8 of them
+    "rank": 0.129,  # launching each CTA of a cluster, and waiting for it
+    "warp": 0.0372,  # setting up one warp of a streaming kernel, and adding its sums
+    "turn": 2.33,  # how many times as long as the SM one of its warps takes for a step
+    "stream_crowding": 0.771,  # in the place of crowding
+    "wave": 0.398,  # starting a wave of its CTAs
+    "quantize": 0.667,  # a separate kernel for the activations
+    "no_room": 0.637,  # which starts later if a streaming kernel takes all registers
+    "fused_token": 0.00443,  # quantizing a token's step in the GEMM instead
+    "survey": 0.209,  # and first finding its scale, where that spans the row
+    # These are set from an H200's times.
+    "gather": 0.3,  # a CTA's fetch of whole rows, to follow act-order itself
+    "gathered_token": 0.006,  # and its work for a token's step
     "second_launch": 3.0,  # for a last wave that splits K
     "idle_sms": 0.1,  # share of that split's saving that is lost, since idle SMs leave power to the others
 } | named_terms(FAMILY_COSTS)
-# In a decode step of `accelerate`, a small kernel runs before each layer. Memory idles meanwhile, unless a ring is
-# being filled, and a streaming kernel fills only one stage that early.
-CHAINED_COSTS = COSTS | {"stream_start": 2.0}
 
 
 def splits_last_wave(kernel: Kernel, gpu: Gpu, tiles: int) -> bool:
@@ -56,62 +69,113 @@ def splits_last_wave(kernel: Kernel, gpu: Gpu, tiles: int) -> bool:
     return splits > 1 and tiles > gpu.sm_count and 0 < tiles % gpu.sm_count <= gpu.clusters[splits - 1]
 
 
+class Placing(NamedTuple):
+    """How a call's tiles meet the busiest SM."""
+
+    rounds: int  # its tiles
+    together: int  # of them at a time
+    steps: int  # of each
+    stages: int
+    prefetches: bool  # whether the next kernel finds room beside them
+    after_small_kernel: bool  # a quantizer, or a gather
+    load: float  # the rounds, with those that a small kernel may push there
+
+    @property
+    def waves(self) -> int:
+        return -(-self.rounds // self.together)
+
+
+class Times(NamedTuple):
+    work: float  # of an SM, for one step of a tile
+    latency: float  # of all its steps
+    extra: float  # which nothing hides
+    per_mb: float  # of weights from memory
+    stalls: float = 0.0  # as a share of the SM's time
+
+
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
     """Microseconds for one call. The fit passes arrays as costs, so none may be compared, or changed in place."""
-    family = kernel.family
-    prefix = family.costs.format(shape.quantizes_to)
-    start, step, unit, octet = (costs[f"{prefix}_{name}"] for name in TERMS)
-    units, octets, tokens = kernel.strips, -(-kernel.tokens // 8), min(m, kernel.tokens)
-    if not family.swaps:
-        units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
-    steps = -(-shape.steps // kernel.splits)
-    wave = gpu.clusters[kernel.splits - 1]
-    rounds = -(-kernel.tiles(shape, m) // wave)  # tiles on the busiest SM
+    family, place = kernel.family, _place(kernel, gpu, shape, m, costs)
+    start, *terms = (costs[f"{family.costs.format(shape.quantizes_to)}_{name}"] for name in TERMS)
+    times = (_streaming if family.skeleton is STREAMING else _pipelined)(kernel, shape, m, place, terms, costs)
+
+    megabytes = shape.strips * shape.steps * shape.block_bytes / 1e6
+    extra = times.extra + (m > kernel.tokens) * megabytes * costs["reread_per_mb"]
+    if place.after_small_kernel:
+        extra = extra + costs["quantize"] + m * shape.steps * (2 * STEP + family.x_bytes) / 1e6 * costs["dram_per_mb"]
+    fetched = (kernel.strips * shape.block_bytes + min(m, kernel.tokens) * family.x_bytes) / 1e3
+    throughputs = (place.load * place.steps * one for one in (times.work, fetched * costs["l2_per_kb"]))
+    busy = overlapped(*throughputs, times.latency, sharpness=costs["overlap"])
+    if splits_last_wave(kernel, gpu, kernel.tiles(shape, m)):
+        saved = 1 - 1 / kernel.last_wave_splits
+        busy = busy * (1 - saved * (1 - costs["idle_sms"]) / place.rounds)
+        extra = extra + costs["second_launch"] + kernel.strips * kernel.tokens / 8 * costs["exchange"] * saved
+    dram = megabytes * times.per_mb
+    return start + extra + times.stalls * busy + overlapped(dram, busy, sharpness=costs["dram_overlap"])
+
+
+def _place(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float]) -> Placing:
+    family, wave = kernel.family, gpu.clusters[kernel.splits - 1]
+    rounds, steps = -(-kernel.tiles(shape, m) // wave), -(-shape.steps // kernel.splits)
     stages, _, residents = footprint(kernel, gpu, shape, m)
     if rounds == 1:  # spread_evenly
         residents = min(residents, kernel.residents if wave * kernel.splits == gpu.sm_count else 1)
-    after_quantizer = (shape.quantizes_to is not None and not family.quantizes) or shape.has_order  # or the gather
-    ctas = 1 if family.skeleton.persistent and kernel.splits == 1 else rounds
-    together, prefetches = min(ctas, residents), ctas < residents
-    waves = -(-rounds // together)
-    load = rounds + (costs["crowding"] * (rounds // ctas) if after_quantizer and prefetches else 0)
-    per_mb, ring_steps, stalls = costs["dram_per_mb"], stages, 0.0
+    after = (shape.quantizes_to is not None and not family.quantizes) or (shape.has_order and not family.gathers)
+    ctas = 1 if family.skeleton.persistent and kernel.parts == 1 else rounds
+    crowding = costs["stream_crowding" if family.skeleton is STREAMING else "crowding"]
+    # Whether a second streaming CTA's registers fit is an accident of the build, unless it is launched solo.
+    may_pile_up = ctas < (max(residents, kernel.residents) if family.skeleton is STREAMING else residents)
+    load = rounds + (crowding * (rounds // ctas) if after and may_pile_up else 0)
+    return Placing(rounds, min(ctas, residents), steps, stages, ctas < residents, after, load)
 
-    concurrent = functools.partial(overlapped, sharpness=costs["overlap"])
 
-    if family.skeleton is STREAMING:
-        work = units * (unit + octets * octet)
-        per_cta = kernel.warps * (costs["warp"] + after_quantizer * costs["quantize_warp"])
-        if family.quantizes:
-            pieces = tokens * -(-steps // (2 * kernel.warps))
-            per_cta = per_cta + pieces * concurrent(costs["fused_piece"], kernel.warps * costs["fused_warp"])
-        extra = rounds * per_cta + stages * costs["stage"] + (waves - 1) * costs["wave"]
-        per_mb, ring_steps = per_mb + (not shape.tiled) * costs["plain_per_mb"], stages * kernel.warps
-        latency = waves * -(-steps // kernel.warps) * (step + 4 * work)
-    else:
-        work = units * concurrent(unit, octets * octet)
-        extra = kernel.warps * costs["consumer"] + load * units * octets * costs["store"] / kernel.splits
-        if kernel.splits > 1:
-            extra = extra + kernel.splits * costs["rank"] + load * units * octets * costs["exchange"]
-        stalls = (stages == 2) * costs["two_stages"]
-        chain = step + units // kernel.warps * octets * octet * 2  # a warp takes its units in turn
-        latency = waves * steps * concurrent(chain, work / stages)
+def _streaming(
+    kernel: Kernel, shape: Shape, m: int, place: Placing, terms: Sequence[float], costs: Mapping[str, float]
+) -> Times:
+    family, (step, unit, octet) = kernel.family, terms
+    work = kernel.strips * (unit + (not shape.tiled) * costs["plain_unit"] + -(-kernel.tokens // 8) * octet)
+    per_wave = costs["wave"]
+    if family.quantizes:
+        work, per_wave = work + kernel.tokens * costs["fused_token"], per_wave + shape.scales_rows * costs["survey"]
+    if family.gathers:
+        work, per_wave = work + min(m, kernel.tokens) * costs["gathered_token"], per_wave + costs["gather"]
+    fills_registers = kernel.warps == max(kernel.instance.warps) and not family.halves_registers(
+        kernel.instance, shape, True
+    )
+    extra = place.waves * per_wave + place.rounds * kernel.warps * costs["warp"]
+    extra = extra + (place.after_small_kernel and fills_registers) * costs["no_room"]
+    extra = (
+        extra
+        + (place.waves == 1 and not place.prefetches and not place.after_small_kernel) * costs["stream_cold_start"]
+    )
+    latency = place.waves * -(-place.steps // kernel.warps) * (step + costs["turn"] * work)
+    return Times(work, latency, extra, costs["stream_per_mb"] + (not shape.tiled) * costs["plain_per_mb"])
 
-    weight_bytes = kernel.strips * shape.block_bytes  # of a stage
-    ring = together * min(ring_steps, rounds * steps) * weight_bytes / 1e5
-    if after_quantizer:
-        moved = m * shape.steps * (2 * STEP + family.x_bytes)
-        extra = extra + costs["quantize"] + moved / 1e6 * costs["dram_per_mb"] + ring * costs["quantized_ring"]
-    else:
-        extra = extra + costs["deep_ring"] * ring**2
 
-    megabytes = shape.strips * shape.steps * shape.block_bytes / 1e6
-    extra = extra + (m > kernel.tokens) * megabytes * costs["reread_per_mb"]
-    dram = megabytes * per_mb
-    fetched = load * steps * (weight_bytes + tokens * family.x_bytes)
-    busy = concurrent(load * steps * work, latency, fetched / 1e3 * costs["l2_per_kb"])
-    if splits_last_wave(kernel, gpu, kernel.tiles(shape, m)):
-        busy = busy * (1 - (1 - 1 / kernel.last_wave_splits) * (1 - costs["idle_sms"]) / rounds)
-        extra = extra + costs["second_launch"] + units * octets * costs["exchange"] * (1 - 1 / kernel.last_wave_splits)
-    cold = (not prefetches) * costs["cold_start"] * dram / (dram + busy)
-    return start + extra + cold + stalls * busy + concurrent(dram, busy, sharpness=costs["dram_overlap"])
+def _pipelined(
+    kernel: Kernel, shape: Shape, m: int, place: Placing, terms: Sequence[float], costs: Mapping[str, float]
+) -> Times:
+    (step, unit, octet), concurrent = terms, functools.partial(overlapped, sharpness=costs["overlap"])
+    units, octets = kernel.strips, -(-kernel.tokens // 8)
+    if not kernel.family.swaps:
+        units, octets = kernel.tokens // 16, kernel.strips * STRIP // 8
+    work, sums = units * concurrent(unit, octets * octet), place.load * units * octets
+    ring = place.together * min(place.stages, place.rounds * place.steps) * kernel.strips * shape.block_bytes / 1e5
+    extra = ring * costs["quantized_ring"] if place.after_small_kernel else costs["deep_ring"] * ring**2
+    extra = extra + kernel.teams * kernel.warps * costs["consumer"] + sums * costs["store"] / kernel.parts
+    extra = (
+        extra
+        + (not place.prefetches and not place.after_small_kernel) * costs["cold_start"]
+        + (place.waves - 1) * costs["tile"]
+    )
+    if kernel.splits > 1:
+        extra = extra + kernel.splits * costs["rank"] + sums * costs["exchange"]
+    chain = step + units // kernel.warps * octets * octet * 2  # a warp takes its units in turn
+    if kernel.teams > 1:
+        extra = extra + costs["team"] + sums * costs["team_exchange"]
+        chain = chain * costs["team_chain" if shape.tiled else "plain_team_chain"]
+    latency = (
+        place.waves * place.steps * concurrent(chain, costs["fetch"] * kernel.teams / (place.stages - kernel.teams))
+    )
+    per_mb = costs["dram_per_mb"] + (not shape.tiled) * kernel.strips / 16 * costs["tall_per_mb"]
+    return Times(work, latency, extra, per_mb, (place.stages == 2 * kernel.teams) * costs["two_stages"] / kernel.teams)

@@ -32,17 +32,22 @@ def _family(family: str, codes: str, *sizes: tuple[int, int, tuple[int, ...]]) -
     return [Instance(family, name, *size) for name in codes.split() for size in sizes]
 
 
-_8, _12, _16 = (4, 8), (4, 8, 12), (4, 8, 16)  # up to this many warps
+_8, _12 = (4, 8), (4, 8, 12)  # up to this many warps
 _ANY = (4, 8, 12, 16)
 _4_BITS = "Int4 Mxfp4 Nvfp4"
 _NARROW = (64, 16, (4,)), (64, 32, (4,)), (64, 64, (4,)), (128, 64, (4,))
 
 # fmt: off
 INSTANCES = (
-    *_family("stream", _4_BITS, (16, 8, _ANY), (32, 8, _ANY), (48, 8, _ANY), (64, 8, _8)),
-    *_family("stream", _4_BITS, (16, 16, _ANY), (32, 16, _ANY), (48, 16, _8), (32, 32, _8)),
-    *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _ANY), (32, 8, _ANY), (32, 16, _8), (32, 32, _8)),
-    *_family("fused", "Int4 PlainInt8 PlainE4m3", (16, 4, _16)),
+    *_family("stream", _4_BITS, (16, 8, _ANY), (32, 8, _ANY), (48, 8, _ANY), (64, 8, _ANY)),
+    *_family("stream", _4_BITS, (16, 16, _ANY), (32, 16, _ANY), (48, 16, (8,)), (32, 32, (8,))),
+    *_family("stream", "Int8 PlainInt8 PlainE4m3", (16, 8, _ANY), (32, 8, _ANY), (32, 16, _8), (32, 32, (8,))),
+    *_family("stream8", "Int4", (16, 8, _ANY), (32, 8, _ANY), (48, 8, _ANY), (16, 16, _ANY), (32, 16, _ANY)),
+    *_family("stream8", "Int4", (48, 16, (8, 12)), (32, 32, (8, 12))),
+    *_family("gathered", "Int4", (16, 2, _ANY), (32, 2, _ANY), (48, 2, _ANY)),
+    *_family("fused", "Int4 PlainInt8 PlainE4m3", (16, 1, _ANY), (32, 1, _ANY)),
+    *_family("fused", "Int4 PlainE4m3", (48, 1, _ANY)),
+    *_family("fused", "PlainE4m3", (32, 8, _ANY), (48, 8, _ANY)),
     *_family("mma16", f"{_4_BITS} Int8", *_NARROW, (192, 64, (4,)), (128, 128, (4,))),
     *_family("mma16", f"{_4_BITS} Int8", (256, 32, (8,)), (256, 64, (8,)), (256, 128, (8,))),
     *_family("widened", "PlainE4m3", *_NARROW, (256, 96, (8,))),

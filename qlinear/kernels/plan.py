@@ -23,10 +23,7 @@ def tabulate(breakpoints: Sequence[int], best_for: Callable[[int], Kernel]) -> t
 
 def encode(ranges: Ranges) -> str:
     """The text that csrc/common/plan.cpp reads. One line, since Inductor quotes it in comments."""
-    return ";".join(
-        f"{m} {kernel.instance.name} {kernel.warps} {kernel.splits} {kernel.residents} {kernel.last_wave_splits}"
-        for m, kernel in ranges
-    )
+    return ";".join(" ".join(map(str, (m, kernel.instance.name, *kernel[1:]))) for m, kernel in ranges)
 
 
 def look_up(ranges: Ranges, m: int) -> Kernel:

@@ -16,6 +16,8 @@ GRANULE = 32  # a wide tile skips absent tokens in runs of this many
 # step, the work of converting a unit (a strip by a step), and that of multiplying it by 8 tokens.
 FAMILY_COSTS = {
     "stream": (2.26, 0.399, 0.0287, 0.00441),
+    "fused": (2.26, 0.399, 0.0287, 0.00441),
+    "stream8": (2.26, 0.399, 0.015, 0.003),
     "mma16": (1.9, 0.0997, 0.034, 0.007),
     "widened": (0.49, 0.0309, 0.0493, 0.00832),
     "mma8": (2.52, 0.127, 0.00344, 0.00562),
@@ -32,7 +34,8 @@ COSTS = {
     "store": 0.00293,  # per 16 x 8 sums
     "warp": 0.0149,  # setting up one warp of a streaming kernel, and adding its sums
     "quantize": 1.73,  # a separate kernel for the activations
-    "fused_piece": 0.575,  # quantizing two steps of a token in the GEMM instead
+    "fused_token": 0.008,  # quantizing a token's step in the GEMM instead, or gathering it into act-order
+    "survey": 0.5,  # and first reading whole rows
     "library_start": 4.78,  # expanding some rows, and a library's product with them
     "library_tile": 0.289,  # a step of 128 tokens by 64 channels there
     "expand_per_mb": 0.201,
@@ -66,12 +69,13 @@ def pace_of(gpu: Gpu) -> Pace:
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
     """Microseconds for one call. The fit passes arrays as costs, so none may be compared, or changed in place."""
     time = estimate_tiles(kernel, gpu, shape, kernel.tiles(shape, m), m / -(-m // kernel.tokens), 1, costs)
-    if kernel.family.quantizes:
-        pieces = min(m, kernel.tokens) * -(-shape.steps // (2 * kernel.warps))
-        return time + -(-kernel.tiles(shape, m) // gpu.sm_count) * pieces * costs["fused_piece"]
-    if shape.quantizes_to is None:
+    family, rounds = kernel.family, -(-kernel.tiles(shape, m) // gpu.sm_count)
+    if family.quantizes or family.gathers:
+        survey = (family.gathers or shape.scales_rows) * costs["survey"]
+        time = time + rounds * (kernel.tokens * shape.steps * costs["fused_token"] + survey)
+    if (shape.quantizes_to is None or family.quantizes) and (not shape.has_order or family.gathers):
         return time
-    megabytes = m * shape.steps * (2 * STEP + kernel.family.x_bytes) / 1e6
+    megabytes = m * shape.steps * (2 * STEP + family.x_bytes) / 1e6
     return time + costs["quantize"] + megabytes * costs["dram_per_mb"] * pace_of(gpu).memory
 
 

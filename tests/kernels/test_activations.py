@@ -22,8 +22,7 @@ def test_every_way_to_quantize(device, dtype, scheme, options):
     for m in (3, 70):
         x = torch.randn(m, 8500, device=device) * torch.rand(m, 1, device=device) + 0.2
         x = (x * torch.linspace(0.1, 2, 8500, device=device)).to(dtype)
-        for kernel in every_instance(case.layer):
-            case.check(x, label=kernel)
+        case.check_each(x, every_instance)
 
 
 @pytest.mark.parametrize(("scheme", "options"), RULES, ids=str)

@@ -48,8 +48,7 @@ def test_any_shape_on_several_threads(variant, threads, m, n, k):
         make_case(n, k, "cpu", bias=torch.bfloat16, **variant),
         activations(m, k, device="cpu", dtype=torch.float32),
     )
-    for kernel in every_kernel(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_kernel)
 
 
 @pytest.mark.parametrize("kernel", COMPILED)

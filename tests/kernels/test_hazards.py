@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from expert_blocks import Block
-from helpers import every_instance, make_case
+from helpers import every_instance, every_pair_of_teams, make_case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -33,8 +33,14 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 def test_edges(m, n, k, dtype, options):
     case = make_case(n, k, "cuda", **options)
     x = torch.randn(m, k, device="cuda", dtype=dtype)
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8-int8", "fp8-block", "fp8-channel"])
+def test_two_teams_share_an_odd_count_of_steps(scheme):
+    case = make_case(72, 2400, "cuda", bias=BF16, scheme=scheme)
+    case.check_each(torch.randn(11, 2400, device="cuda", dtype=BF16), every_pair_of_teams)
 
 
 @pytest.mark.gpu

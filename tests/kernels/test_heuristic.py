@@ -70,7 +70,7 @@ def test_each_familys_footprint_is_its_launchers(rehearse, gpu):
     compared = set()
     for variant, k in itertools.product(VARIANTS, (136, 1100, 14336)):
         layout = layout_of(k=k, **variant)
-        weight = shape_of(layout, k, gpu)
+        weight = shape_of(layout, k, gpu, has_order=True)
         for kernel, m in itertools.product(usable_kernels(gpu, weight).values(), (1, 3, 300)):
             expected = footprint(kernel, gpu, weight, m)[:2]
             assert rehearse(layout, m, [(1, kernel)], gpu) == expected, (variant, k, kernel.name, m)
@@ -105,7 +105,7 @@ def test_a_launcher_refuses_what_the_catalog_leaves_out(rehearse, scheme, gpu, n
 
 
 def test_every_instance_can_be_forced_somewhere():
-    shapes = [(gpu, shape_of(layout_of(**variant), 4096, gpu)) for gpu in GPUS for variant in VARIANTS]
+    shapes = [(gpu, shape_of(layout_of(**variant), 4096, gpu, True)) for gpu in GPUS for variant in VARIANTS]
     assert {kernel.instance for pair in shapes for kernel in usable_kernels(*pair).values()} == set(INSTANCES)
 
 
@@ -176,6 +176,16 @@ def test_a_narrow_layer_splits_k_to_fill_the_gpu():
     assert plan.look_up(choose_kernels(H100, shape("w4a16", 512, 16384)), 64).splits >= 4
 
 
+@pytest.mark.parametrize("gpu", [H100, A100])
+def test_one_token_needs_no_kernel_before_the_gemm(gpu):
+    ordered = shape_of(layout_of("w4a16"), 4096, gpu, has_order=True)
+    assert plan.look_up(choose_kernels(gpu, ordered), 1).family.gathers
+    assert not any(
+        kernel.family.gathers for kernel in usable_kernels(gpu, shape_of(layout_of("w4a16"), 4096, gpu)).values()
+    )
+    assert plan.look_up(choose_kernels(gpu, shape_of(layout_of("w4a8-int8", 576, 1536), 1536, gpu)), 1).family.quantizes
+
+
 def test_a_short_last_wave_splits_k_but_never_for_experts():
     weight = shape("w4a8-int8", 5120, 13824)
     kernel = plan.look_up(choose_kernels(H100, weight), 1024)
@@ -188,12 +198,12 @@ def test_a_plan_is_looked_up_by_its_ranges():
     small, large = kernels["stream-32x8-w8"], kernels["wgmma16-128x128-k2-solo"]
     ranges = [(1, small), (9, large)]
     assert [plan.look_up(ranges, m) for m in (8, 9)] == [small, large]
-    assert plan.encode(ranges) == "1 stream_32x8 8 1 2 1;9 wgmma16_128 8 2 1 1"
+    assert plan.encode(ranges) == "1 stream_32x8 8 1 2 1 1;9 wgmma16_128 8 2 1 1 1"
 
 
-@pytest.mark.parametrize(("m", "family"), [(8, "swapped"), (4096, "unswapped")])
-def test_fp8_swaps_its_operands_for_small_m_only(m, family):
-    assert plan.look_up(choose_kernels(H100, shape("fp8-block")), m).instance.family == family
+@pytest.mark.parametrize(("m", "swaps"), [(1, True), (8, True), (16, True), (4096, False)])
+def test_fp8_swaps_its_operands_for_small_m_only(m, swaps):
+    assert plan.look_up(choose_kernels(H100, shape("fp8-block")), m).family.swaps == swaps
 
 
 def test_other_gpus_are_told_what_they_lose():

@@ -59,8 +59,7 @@ def test_strided_input(device, view, variant):
 def test_memory_beside_a_short_row_is_never_multiplied(device, scheme):
     case = make_case(48, 72, device, scheme=scheme)
     x = torch.full((9, 256), torch.nan, device=device, dtype=BF16)[:, :72].normal_()
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((0,), BF16), ((3,), torch.float16), ((2, 70), BF16)], ids=str)
@@ -134,8 +133,10 @@ def test_the_named_kernel_is_the_one_that_runs(scheme):
             "mma16": f"ScaledStrip<.*{sizes}",
             "widened": f"WidenedStrip<.*{sizes}",
             "mma8": f"(Int4|Plain)Strip<.*{sizes}",
-            "stream": f"Config<.*Quantizer.0, {instance.channels}, {instance.tokens},",
-            "fused": f"Config<.*Quantizer.1, {instance.channels}, {instance.tokens},",
+            "fused": f"Config<.*Form.0{sizes}",
+            "gathered": f"Config<.*Form.1{sizes}",
+            "stream": f"Config<.*Form.2{sizes}",
+            "stream8": f"Config<.*Form.4{sizes}",
             "wgmma16": f"Wgmma16<.*, {instance.tokens},",
             "wgmma8": f"Wgmma8<.*, {instance.tokens},",
             "swapped": f"Scaled<.*Side.0, {instance.tokens},",

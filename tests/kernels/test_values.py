@@ -15,8 +15,7 @@ BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int
 def test_every_weight_option(device, dtype, group_size, scale_dtype, zeros, act_order):
     case = make_case(88, 576, device, group_size, scale_dtype, zeros, act_order, bias=scale_dtype)
     x = torch.randn(19, 576, device=device, dtype=dtype)
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
 
 
 @pytest.mark.parametrize(
@@ -38,8 +37,7 @@ def test_every_weight_option(device, dtype, group_size, scale_dtype, zeros, act_
 def test_weight_options_of_the_other_integer_schemes(device, dtype, scheme, group_size, scale_dtype, zeros, act_order):
     case = make_case(88, 576, device, group_size, scale_dtype, zeros, act_order, bias=scale_dtype, scheme=scheme)
     x = torch.randn(19, 576, device=device, dtype=dtype)
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
 
 
 @pytest.mark.gpu
@@ -47,8 +45,7 @@ def test_weight_options_of_the_other_integer_schemes(device, dtype, scheme, grou
 def test_every_launch_shape_of_every_scheme(scheme, m, n, k):
     case = make_case(n, k, "cuda", scale_dtype=FP32, bias=FP32, scheme=scheme)
     x = torch.randn(m, k, device="cuda", dtype=FP16)
-    for kernel in every_kernel(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_kernel)
 
 
 @pytest.mark.gpu
@@ -94,8 +91,7 @@ def test_every_m_up_to_130(device, dtype, scheme):
 def test_awkward_sizes(device, dtype, m, n, k, group_size):
     case = make_case(n, k, device, group_size, zeros=INT8, bias=dtype)
     x = torch.randn(m, k, device=device, dtype=dtype)
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
     assert case.layer.codes.nbytes <= (n + 15) * (k + 127) / 2
 
 
@@ -104,8 +100,7 @@ def test_awkward_sizes_and_ragged_blocks_of_every_scheme(device, scheme, n, k):
     case = make_case(n, k, device, bias=FP16, scheme=scheme)
     for m in (1, 200):
         x = torch.randn(m, k, device=device, dtype=FP16)
-        for kernel in every_instance(case.layer):
-            case.check(x, label=kernel)
+        case.check_each(x, every_instance)
 
 
 @pytest.mark.gpu
@@ -113,8 +108,7 @@ def test_awkward_sizes_and_ragged_blocks_of_every_scheme(device, scheme, n, k):
 def test_every_cta_takes_tile_after_tile(scheme, k):
     case = make_case(8456, k, "cuda", bias=BF16, scheme=scheme)
     x = torch.randn(1401, k, device="cuda", dtype=BF16)
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
 
 
 @pytest.mark.gpu
@@ -137,8 +131,7 @@ def test_a_last_wave_that_splits_k(scheme):
 def test_act_order_of_few_rows_which_a_quantizer_follows_itself(device, scheme, m, k):
     case = make_case(72, k, device, 32 if k < 128 else 128, act_order=True, scheme=scheme)
     x = torch.full((m, k + 8), torch.nan, device=device, dtype=BF16)[:, :k].normal_()
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
 
 
 @pytest.mark.gpu
@@ -233,8 +226,7 @@ def test_bf16_never_passes_through_fp16(device, float_scaled):
 def test_extreme_scales(device, dtype, scale_dtype, scale, x_size, zeros):
     case = make_case(48, 256, device, 128, scale_dtype, zeros, scales=lambda shape: (torch.rand(shape) + 0.5) * scale)
     x = (torch.randn(5, 256, device=device) * x_size).to(dtype)
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
 
 
 def test_a_nan_row_spoils_no_other(device, dtype, scheme):

@@ -22,8 +22,7 @@ def weight_only(case):
 def test_fp8_weights_on_every_kernel(device, dtype, scheme, m, n, k):
     case = weight_only(make_case(n, k, device, bias=dtype, scheme=scheme))
     x = activations(m, k, device=device, dtype=dtype)
-    for kernel in every_instance(case.layer):
-        case.check(x, label=kernel)
+    case.check_each(x, every_instance)
 
 
 @gpu

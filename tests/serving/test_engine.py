@@ -81,6 +81,7 @@ def with_the_flag(tmp_path_factory):
     root = tmp_path_factory.mktemp("ours")
     jobs = {name: {"folder": make(name, root)} | (COMPILED if name in IN_GRAPHS else EAGER) for name in ENGINE_CASES}
     jobs["fp16"] = jobs["moe-w4a16-asym"] | {"dtype": "float16"}
+    jobs["invariant"] = jobs["moe-w4a16"] | {"additional_config": {"qlinear": {"batch_invariant": True}}}
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
     peft.get_peft_model(qlinear.from_pretrained(jobs["llama-w4a16"]["folder"]), lora).save_pretrained(root / "adapter")
     jobs["adapter"] = jobs["llama-w4a16"] | {"adapter": root / "adapter", "enable_lora": True}
@@ -90,7 +91,7 @@ def with_the_flag(tmp_path_factory):
     return in_engines(root, jobs, REWRITTEN)
 
 
-@pytest.mark.parametrize("name", [*ENGINE_CASES, *REWRITTEN, "fp16", "adapter"])
+@pytest.mark.parametrize("name", [*ENGINE_CASES, *REWRITTEN, "fp16", "invariant", "adapter"])
 def test_log_probabilities_are_those_of_from_pretrained(with_the_flag, name, record_property):
     error, quantizes_inputs = error_of(with_the_flag[name])
     record_property("error", error)
