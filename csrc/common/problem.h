@@ -154,7 +154,7 @@ struct Rehearsal {
 struct Launch {
   int warps;             // warps that multiply
   int splits;            // CTAs of a cluster that share one tile's K
-  int residents;         // CTAs that should fit on an SM at once, which sets the depth of the pipeline
+  int residents;         // CTAs that should fit on an SM at once, which sets a wgmma kernel's depth
   int last_wave_splits;  // as `splits`, for the tiles of a short last wave
   int teams;             // of `warps` warps each, which take a CTA's steps in turn
   const DeviceTraits& traits;
@@ -163,11 +163,11 @@ struct Launch {
   Rehearsal* rehearsal = nullptr;  // if set, the launcher fills it in and touches no GPU
 };
 
-// How a kernel wants its activations, in a scheme that quantizes them.
+// How a kernel wants its activations. Weight-only schemes have only kUnordered and kWide.
 enum class Form {
   kRaw,        // untouched: it quantizes them itself
-  kUnordered,  // untouched, in a scheme that does not: it follows act-order itself
-  kWide,       // code minus zero point, as 16-bit floats, which hold that exactly
+  kUnordered,  // untouched: it follows act-order itself
+  kWide,       // 16-bit floats: x, or else code minus zero point, which they hold exactly
   kBytes,      // 8-bit codes
   kShuffled,   // the same, with every 16 columns in the order of the int4 layout
 };

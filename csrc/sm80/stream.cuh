@@ -1,10 +1,9 @@
-// The streaming kernel: mma.sync with the weights as the A operand. It serves decode on Hopper, and every
-// M on other GPUs.
+// The streaming kernel: mma.sync with the weights as the A operand. It serves decode.
 //
 // A CTA owns a few strips of channels and all of K. Its warps take the steps of K in turn, each through a
 // private ring in shared memory, so nothing synchronizes them until they add up their sums at the end.
 // Scales go on the fp32 sums of each group, or on FP4 codes, so no weight is ever rounded. 8-bit activations are
-// multiplied as 16-bit floats, which hold their codes exactly.
+// multiplied as 16-bit floats, which hold their codes exactly, or by stream8 as int8.
 #pragma once
 
 #include "common/launch.cuh"
@@ -29,14 +28,14 @@ struct Config {
   static constexpr int kTokens = kTokens_;
   static constexpr int kOctets = (kTokens + 7) / 8;  // mma.sync takes 8 tokens at a time
   static constexpr int kMaxWarps = kMaxWarps_;
+  static constexpr int kWriters = kStrips * kOctets;  // warps, with 16 channels by 8 tokens each
   static constexpr int kCodeBytes = kStrips * Codes::kBlockBytes;
   // Small tiles keep to half an SM's registers at any warp count, so that the next kernel fits beside them.
   static constexpr bool kIsLean = kIsFp4<Codes> || (std::is_same_v<Codes, Int4> && kGroups == 1);
   static constexpr int kResidents = kHopperCode && kIsLean && kStrips <= 2 && kOctets == 1 ? 2 : 1;
   static_assert(kGroups > 0 && kSlices % kGroups == 0, "a group must be whole slices, or its last columns are dropped");
   static_assert(Codes::kTiled || kGroups == 1, "a plain weight's stage holds one scale for each channel");
-  static_assert(kStrips * kOctets * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
-  static constexpr int kWriters = kStrips * kOctets;  // warps, with 16 channels by 8 tokens each
+  static_assert(kWriters * 32 * sizeof(float4) <= 2 * kCodeBytes, "a warp's sums must fit in its ring");
   static_assert(!kFused || kOctets == 1, "QuantizedInput gives scales for one octet");
 };
 

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/bulk_copy.cuh"
 #include "common/device.h"
 #include "common/problem.h"
+#include "sm90/bulk_copy.cuh"
 
 namespace qlinear {
 

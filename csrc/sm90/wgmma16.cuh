@@ -82,7 +82,7 @@ struct Wgmma16 : TiledBody<typename Dequantizer::Codes, kTokens, 2, kGranuleOf<k
   }
 
   // On the narrowest loop that covers `tokens`; one of a single granule would be no faster than the next.
-  // Returns false where the sums went to another CTA.
+  // Returns false where the sums went to another part of K.
   template <int kWidth = kTokens, typename Channels>
   __device__ static bool run_tile(const Context& cta, const Tile& tile, int index, int tokens, Channels channels,
                                   RingCursor& cursor, int warp, int lane) {

@@ -86,19 +86,21 @@ def usable_kernels(gpu: Gpu, shape: Shape) -> Mapping[str, Kernel]:
         has_room = footprint(kernel, gpu, shape, kernel.tokens).shared_bytes <= gpu.shared_bytes
         return has_room and kernel.parts <= shape.steps and gpu.clusters[kernel.splits - 1] > 0
 
-    return {kernel.name: kernel for instance in shape.instances for kernel in _launch_shapes(instance) if fits(kernel)}
+    return {
+        kernel.name: kernel for instance in shape.instances for kernel in _launch_shapes(gpu, instance) if fits(kernel)
+    }
 
 
-def _launch_shapes(instance: Instance) -> Iterator[Kernel]:
+def _launch_shapes(gpu: Gpu, instance: Instance) -> Iterator[Kernel]:
     skeleton = FAMILIES[instance.family].skeleton
     for warps, splits, teams in itertools.product(instance.warps, skeleton.splits, (1, 2)):
         if teams > 1 and not (skeleton.persistent and 2 * warps <= max(instance.warps) and splits <= MOST_TEAM_SPLITS):
             continue
         shared = Kernel(instance, warps, splits, residents=2, teams=teams)
-        has_fixed_depth = skeleton is LOCKSTEP
-        if shared.tokens <= 64 or has_fixed_depth:
+        has_solo = gpu.hopper and skeleton is not LOCKSTEP
+        if shared.tokens <= 64 or not has_solo:
             yield shared  # first, so that it wins a tie
-        if not has_fixed_depth:
+        if has_solo:
             yield shared._replace(residents=1)
         if shared.parts == 1 and warps >= 8 and shared.tokens > 64 and skeleton.persistent:
             yield from (shared._replace(residents=1, last_wave_splits=last) for last in (2, 3, 4))

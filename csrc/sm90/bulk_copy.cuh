@@ -1,4 +1,4 @@
-// Copies that report to an mbarrier, and the ring that they fill. They compile everywhere, and run on Hopper.
+// Copies that report to an mbarrier, and the ring that they fill.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
