@@ -23,8 +23,8 @@ OUTBOX_ROWS = 32  # which a wide tile may write at a time, so an expert's rows m
 
 # In microseconds, as `evals/tune_experts.py` fits them. A family's terms are those of the dense heuristic.
 FAMILY_COSTS = {
-    "stream": (0.00986, 1.08, 0.00883, 0.00853),
-    "stream8": (0.00986, 1.08, 0.006, 0.006),
+    "stream": (0.00968, 0.821, 0.012, 0.0115),
+    "stream8": (0.00993, 1.12, 0.00598, 0.00598),
     "wgmma16": (1.35, 0.262, 0.0314, 0.00487),
     "wgmma8_e4m3": (0.45, 0.216, 0.0283, 0.00274),
     "wgmma8_int8": (0.485, 0.15, 0.027, 0.00288),
@@ -46,9 +46,10 @@ COSTS = {
     "crowding": 0.469,  # chance that a grid of one wave puts two CTAs on an SM, where two fit
     "pairing": 0.245,  # chance that two CTAs which both have a last tile to do share an SM
     "rank": 0.19,  # each CTA of a cluster
-    "cta": 2.99,  # starting a streaming CTA
-    "warp": 0.154,  # and each of its warps
-    "idle_cta": 0.00141,  # one that finds no tile
+    "cta": 1.44,  # starting a streaming CTA
+    "warp": 0.0494,  # and each of its warps
+    "quantized_stream": 2.71,  # what a streaming kernel adds where activations are quantized
+    "idle_cta": 0.00293,  # one that finds no tile
 } | named_terms(FAMILY_COSTS)
 # The two direct launches against five: what they save, and what a megabyte costs either way.
 DIRECT_SAVING, MOST_DIRECT_PAIRS = 6.0, 128
@@ -163,6 +164,7 @@ def estimate(kernel: Kernel, gpu: Gpu, load: Load, costs: Mapping[str, float] = 
         latency = -(-steps // kernel.warps) * chain + costs["cta"] + kernel.warps * costs["warp"]
         per_mb = per_mb + (not shape.tiled) * costs["plain_per_mb"]
         extra = (load.most_tiles(kernel) - tiles) * costs["idle_cta"]
+        extra = extra + (shape.quantizes_to is not None) * costs["quantized_stream"]
 
     fetched = rounds * steps * (kernel.strips * shape.block_bytes + rows * family.x_bytes)
     busy = concurrent(rounds * steps * work, turns * latency, fetched / 1e3 * costs["l2_per_kb"]) + turns * stores

@@ -15,16 +15,16 @@ GRANULE = 32  # a wide tile skips absent tokens in runs of this many
 # In microseconds, as `evals/tune.py` fits them to this code on an H200. Each family has the latency of a call and of a
 # step, the work of converting a unit (a strip by a step), and that of multiplying it by 8 tokens.
 FAMILY_COSTS = {
-    "stream": (2.26, 0.399, 0.0287, 0.00441),
-    "fused": (2.26, 0.399, 0.0287, 0.00441),
-    "stream8": (2.26, 0.399, 0.015, 0.003),
+    "stream": (1.45, 0.308, 0.0186, 0.00441),
+    "fused": (2.43, 0.301, 0.0163, 0.00441),
+    "stream8": (0.847, 0.318, 0.0222, 0.003),
     "mma16": (1.9, 0.0997, 0.034, 0.007),
     "widened": (0.49, 0.0309, 0.0493, 0.00832),
     "mma8": (2.52, 0.127, 0.00344, 0.00562),
 }
 COSTS = {
     "dram_per_mb": 0.204,
-    "plain_per_mb": 0.0572,  # what a streaming kernel adds to gather a row-major weight
+    "plain_per_mb": 0.00349,  # what a streaming kernel adds to gather a row-major weight
     "l2_per_kb": 0.0136,  # into one SM
     "ring": 0.0421,  # the latency of a load, which a ring's stages share
     "read": 0.00794,  # a lockstep warp's loads of 8 tokens' step
@@ -32,10 +32,10 @@ COSTS = {
     "dram_overlap": 2.52,  # the same, between the SMs and memory
     "wave": 1.54,  # replacing an SM's CTAs with the next
     "store": 0.00293,  # per 16 x 8 sums
-    "warp": 0.0149,  # setting up one warp of a streaming kernel, and adding its sums
-    "quantize": 1.73,  # a separate kernel for the activations
-    "fused_token": 0.008,  # quantizing a token's step in the GEMM instead, or gathering it into act-order
-    "survey": 0.5,  # and first reading whole rows
+    "warp": 0.0192,  # setting up one warp of a streaming kernel, and adding its sums
+    "quantize": 2.16,  # a separate kernel for the activations
+    "fused_token": 0.0021,  # quantizing a token's step in the GEMM instead, or gathering it into act-order
+    "survey": 0.102,  # and first reading whole rows
     "library_start": 4.78,  # expanding some rows, and a library's product with them
     "library_tile": 0.289,  # a step of 128 tokens by 64 channels there
     "expand_per_mb": 0.201,

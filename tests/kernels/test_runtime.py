@@ -246,8 +246,9 @@ def test_input_on_another_device_is_refused(layer_device, x_device):
         (7, lambda layout: layout.replace("32", "48", 1), "should hold"),
         (7, lambda layout: layout[:-2], "malformed layout"),
         (8, lambda plan: "", "no kernel for this M"),
-        (8, lambda plan: "1 unheard_of 4 1 1 1", "this build lacks"),
-        (8, lambda plan: "1 stream_32x8 64 1 1 1", "bad launch"),
+        (8, lambda plan: "1 unheard_of 4 1 1 1 1", "this build lacks"),
+        (8, lambda plan: "1 stream_32x8 8 1 1 1", "malformed plan"),
+        (8, lambda plan: "1 stream_32x8 64 1 1 1 1", "bad launch"),
     ],
 )
 def test_the_op_checks_what_it_would_index(position, spoil, message):
