@@ -86,9 +86,10 @@ class Block:
             0, token, project(inner, 1) * (1 if before else factor)
         )
 
-    def check(self, x, index, factors, label=""):
+    def check(self, x, index, factors, label="", expected=None):
         """Row by row. A last bit between the layers can flip an 8-bit code, which is worth more than a rounding."""
-        found, expected = self.layer(x, index, factors), self.expected(x, index, factors)
+        found = self.layer(x, index, factors)
+        expected = self.expected(x, index, factors) if expected is None else expected
         assert found.shape == x.shape and found.dtype == x.dtype
         bound = {None: 2 * torch.finfo(x.dtype).eps, "int8": 0.025, "e4m3": 0.06}[SCHEMES[self.scheme][3]]
         errors, sizes = (found - expected).norm(dim=1), expected.norm(dim=1)

@@ -47,8 +47,9 @@ def test_every_kernel_takes_routed_tiles(scheme):
     x, index, factors = block.routing(400, 3)
     index[:, 0], index[:250, 1], index[index % 7 == 3] = 39, 38, -1
     index[:130, 2] = 1
+    expected = block.expected(x, index, factors)
     for names in block.every_kernel():
-        block.check(x, index, factors, label=names)
+        block.check(x, index, factors, names, expected)
 
 
 @pytest.mark.gpu
