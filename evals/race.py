@@ -157,7 +157,7 @@ def draw(cells: Sequence[Cell]) -> Figure:
                 (lines[name],) = axes.plot(batches, means, style, color=f"C{color}", linewidth=width)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(ScalarFormatter())
-        axes.set(title=scheme, xlabel="tokens (M)", ylabel="speed, relative to the fastest peer", ylim=(0, 1.7))
+        axes.set(title=scheme, xlabel="tokens (M)", ylabel="speed, relative to the fastest peer", ylim=(0, 1.8))
         axes.grid(alpha=0.3)
     figure.legend(lines.values(), lines.keys(), loc="center", bbox_to_anchor=(0.85, 0.27), frameon=False)
     return figure
@@ -166,7 +166,6 @@ def draw(cells: Sequence[Cell]) -> Figure:
 def main() -> None:
     cells = read("race-h100.json")
     show_tables(cells, read("race-spaced-h100.json"), read("race-other-shapes-h200.json"))
-    show_regimes("Spaced, on an H200", read("race-spaced-h200.json"))
     show_regimes("FP4", read("race-fp4-h200.json"))
     show_portable(read("race-sm80-h200.json"))
     show_experts("Experts", "experts-h200.json")
