@@ -201,9 +201,9 @@ def test_a_plan_is_looked_up_by_its_ranges():
     assert plan.encode(ranges) == "1 stream_32x8 8 1 2 1 1;9 wgmma16_128 8 2 1 1 1"
 
 
-@pytest.mark.parametrize(("m", "swaps"), [(1, True), (8, True), (16, True), (4096, False)])
-def test_fp8_swaps_its_operands_for_small_m_only(m, swaps):
-    assert plan.look_up(choose_kernels(H100, shape("fp8-block")), m).family.swaps == swaps
+@pytest.mark.parametrize(("m", "family"), [(1, "fused"), (8, "fused"), (16, "swapped"), (4096, "unswapped")])
+def test_fp8_swaps_its_operands_for_small_m_only(m, family):
+    assert plan.look_up(choose_kernels(H100, shape("fp8-block")), m).instance.family == family
 
 
 def test_other_gpus_are_told_what_they_lose():
