@@ -83,10 +83,11 @@ def show_invariant_experts(scheme: str) -> None:
         varied, usual = random_blocks(sizes, scheme), random_blocks(sizes, scheme)
         for block in varied:
             block.batch_invariant = True
-        for regime, m in ((regime, m) for regime, batches in REGIMES.items() for m in batches):
-            inputs = torch.randn(m, sizes.hidden, device="cuda", dtype=torch.bfloat16), random_routings(sizes, m)
-            timers = (functools.partial(block_microseconds, blocks, *inputs) for blocks in (varied, usual))
-            ratios[regime].append(time_ratio(*timers))
+        for regime, batches in REGIMES.items():
+            for m in batches:
+                inputs = torch.randn(m, sizes.hidden, device="cuda", dtype=torch.bfloat16), random_routings(sizes, m)
+                timers = (functools.partial(block_microseconds, blocks, *inputs) for blocks in (varied, usual))
+                ratios[regime].append(time_ratio(*timers))
     means = "".join(f"{geometric_mean(some):>9.2f}" for some in ratios.values())
     print(f"{scheme:<12}{'invariant experts':<23}{means}", flush=True)
 

@@ -16,10 +16,10 @@ __device__ inline void copy_async(uint8_t* shared, const void* global, bool insi
 }
 
 // Hopper's encodings; other GPUs go without.
-using L2Policy = cute::TMA::CacheHintSm90;
+using CacheHint = cute::TMA::CacheHintSm90;
 
 // `shared` must be kept(): given a uniform part to add to it, ptxas 13.0 writes an illegal instruction.
-__device__ inline void copy_async(uint8_t* shared, const void* global, L2Policy policy, bool inside = true) {
+__device__ inline void copy_async(uint8_t* shared, const void* global, CacheHint policy, bool inside = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; "

@@ -149,7 +149,7 @@ RingShape ring_shape(const Problem& problem, int stages, bool reads_once) {
   const int x_offset = C::kCodeBytes + round_up(C::kStrips * group_bytes, 128);
   const int stage_bytes = x_offset + C::Input::stage_bytes(std::min(problem.m, C::kTokens));
   return {x_offset, stage_bytes, stages * stage_bytes, group_bytes,
-          reads_once ? L2Policy::EVICT_FIRST : L2Policy::EVICT_NORMAL};
+          reads_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL};
 }
 
 template <typename C>

@@ -18,8 +18,8 @@ struct RingShape {
   int x_offset;
   int stage_bytes;
   int warp_bytes;
-  int group_bytes;  // of one strip
-  L2Policy policy;  // for the codes
+  int group_bytes;   // of one strip
+  CacheHint policy;  // for the codes
 };
 
 // Of the lane's own copies.

@@ -6,10 +6,11 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "common/async_copy.cuh"
+
 namespace qlinear {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
-using CacheHint = cute::TMA::CacheHintSm90;
 
 // A position in a ring of stages. The phase flips with every lap.
 struct RingCursor {

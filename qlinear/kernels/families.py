@@ -80,6 +80,11 @@ class Kernel(NamedTuple):
         """It multiplies an expert's tokens in runs of this many."""
         return self.family.granule(self.instance) or self.tokens
 
+    def follows_small_kernel(self, shape: Shape) -> bool:
+        """Whether a quantizer or a gather must run before it."""
+        needs_quantizer = shape.quantizes_to is not None and not self.family.quantizes
+        return needs_quantizer or (shape.has_order and not self.family.gathers)
+
     def tiles(self, shape: Shape, m: int) -> int:
         return -(-shape.strips // self.strips) * -(-m // self.tokens)
 

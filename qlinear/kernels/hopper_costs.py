@@ -76,7 +76,7 @@ class Placing(NamedTuple):
     together: int  # of them at a time
     steps: int  # of each
     stages: int
-    prefetches: bool  # whether the next kernel finds room beside them
+    starts_cold: bool  # since the GEMM right before it left no room
     after_small_kernel: bool  # a quantizer, or a gather
     load: float  # the rounds, with those that a small kernel may push there
 
@@ -120,13 +120,13 @@ def _place(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, f
     stages, _, residents = footprint(kernel, gpu, shape, m)
     if rounds == 1:  # spread_evenly
         residents = min(residents, kernel.residents if wave * kernel.splits == gpu.sm_count else 1)
-    after = (shape.quantizes_to is not None and not family.quantizes) or (shape.has_order and not family.gathers)
+    after = kernel.follows_small_kernel(shape)
     ctas = 1 if family.skeleton.persistent and kernel.parts == 1 else rounds
     crowding = costs["stream_crowding" if family.skeleton is STREAMING else "crowding"]
     # Whether a second streaming CTA's registers fit is an accident of the build, unless it is launched solo.
     may_pile_up = ctas < (max(residents, kernel.residents) if family.skeleton is STREAMING else residents)
     load = rounds + (crowding * (rounds // ctas) if after and may_pile_up else 0)
-    return Placing(rounds, min(ctas, residents), steps, stages, ctas < residents, after, load)
+    return Placing(rounds, min(ctas, residents), steps, stages, ctas >= residents and not after, after, load)
 
 
 def _streaming(
@@ -144,10 +144,7 @@ def _streaming(
     )
     extra = place.waves * per_wave + place.rounds * kernel.warps * costs["warp"]
     extra = extra + (place.after_small_kernel and fills_registers) * costs["no_room"]
-    extra = (
-        extra
-        + (place.waves == 1 and not place.prefetches and not place.after_small_kernel) * costs["stream_cold_start"]
-    )
+    extra = extra + (place.waves == 1 and place.starts_cold) * costs["stream_cold_start"]
     latency = place.waves * -(-place.steps // kernel.warps) * (step + costs["turn"] * work)
     return Times(work, latency, extra, costs["stream_per_mb"] + (not shape.tiled) * costs["plain_per_mb"])
 
@@ -163,11 +160,7 @@ def _pipelined(
     ring = place.together * min(place.stages, place.rounds * place.steps) * kernel.strips * shape.block_bytes / 1e5
     extra = ring * costs["quantized_ring"] if place.after_small_kernel else costs["deep_ring"] * ring**2
     extra = extra + kernel.teams * kernel.warps * costs["consumer"] + sums * costs["store"] / kernel.parts
-    extra = (
-        extra
-        + (not place.prefetches and not place.after_small_kernel) * costs["cold_start"]
-        + (place.waves - 1) * costs["tile"]
-    )
+    extra = extra + place.starts_cold * costs["cold_start"] + (place.waves - 1) * costs["tile"]
     if kernel.splits > 1:
         extra = extra + kernel.splits * costs["rank"] + sums * costs["exchange"]
     chain = step + units // kernel.warps * octets * octet * 2  # a warp takes its units in turn

@@ -73,7 +73,7 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     if family.quantizes or family.gathers:
         survey = (family.gathers or shape.scales_rows) * costs["survey"]
         time = time + rounds * (kernel.tokens * shape.steps * costs["fused_token"] + survey)
-    if (shape.quantizes_to is None or family.quantizes) and (not shape.has_order or family.gathers):
+    if not kernel.follows_small_kernel(shape):
         return time
     megabytes = m * shape.steps * (2 * STEP + family.x_bytes) / 1e6
     return time + costs["quantize"] + megabytes * costs["dram_per_mb"] * pace_of(gpu).memory
