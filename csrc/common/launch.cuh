@@ -91,7 +91,10 @@ void launch_kernel(const Grid& grid, int device, cudaStream_t stream, const Args
   require(grid.shared_bytes <= traits.shared_bytes, "this kernel needs more shared memory than the GPU has");
   static std::atomic<bool> configured[kMaxDevices];
   if (grid.shared_bytes > 0 && !configured[device]) {
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, traits.shared_bytes));
+    cudaFuncAttributes compiled;
+    check_cuda(cudaFuncGetAttributes(&compiled, kKernel));
+    const int most = traits.shared_bytes - round_up<int>(compiled.sharedSizeBytes, 1024);  // as shared_memory() aligns
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     configured[device] = true;
   }
 

@@ -4,11 +4,13 @@
 #include "common/launch.cuh"
 #include "common/prefetch.cuh"
 #include "common/quantize.h"
+#include "common/sources.cuh"
 
 namespace qlinear {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+static_assert(kMostStagedColumns <= kMaxThreads * 4 * Sources::kCount, "one CTA must hold a staged row");
 constexpr int kSurveyThreads = 256, kMaxSurveyors = 512;
 
 struct Job {
@@ -31,27 +33,6 @@ struct Job {
 __device__ inline uint4 load_piece(const uint16_t* at, int columns_left) {
   return columns_left > 0 ? *reinterpret_cast<const uint4*>(at) : uint4{};
 }
-
-// The same for act-order. Construct it early: the order is constant.
-struct OrderedPiece {
-  alignas(16) unsigned sources[8];
-
-  __device__ OrderedPiece(const ColumnOrder& order, int column) {
-#pragma unroll
-    for (int i = 0; i < 8; i += 4) {
-      *reinterpret_cast<uint4*>(sources + i) = column < order.columns
-                                                   ? *reinterpret_cast<const uint4*>(order.sources + column + i)
-                                                   : uint4{~0u, ~0u, ~0u, ~0u};
-    }
-  }
-
-  __device__ uint4 load(const uint16_t* row, unsigned columns) const {
-    alignas(16) uint16_t values[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = sources[i] < columns ? row[sources[i]] : 0;
-    return *reinterpret_cast<uint4*>(values);
-  }
-};
 
 // `of_warps` is shared memory, which must not be used again before the CTA has synchronized.
 template <typename T>
@@ -155,12 +136,15 @@ __device__ void store_codes(const Job& job, int row, int column, const Encoder& 
   }
 }
 
-// On Hopper, four CTAs should fit in the registers that a GEMM leaves.
-constexpr int kMostRegisters = kHopperCode ? 32 : 64;
+// On Hopper, four CTAs should fit in the registers that a GEMM leaves, unless their shared memory would not.
+template <bool kStages>
+constexpr int kMostRegisters = kHopperCode && !kStages ? 32 : 64;
 
 // A CTA holds its part of one row in registers, so x is read once wherever one CTA covers a row.
-template <typename T, typename Encoder, int kPieces, bool kPerGroup, bool kGathers = false>
-__global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constant__ Job job) {
+// One that gathers four pieces for each thread always does, and stages the row.
+template <typename T, typename Encoder, int kPieces, bool kPerGroup, bool kGathers = false,
+          bool kStages = kGathers && kPieces == 4>
+__global__ void __maxnreg__(kMostRegisters<kStages>) quantize_kernel(const __grid_constant__ Job job) {
   using Held = Holding<kPieces>;
   __shared__ uint32_t of_warps[32];
   release_next_kernel();
@@ -169,18 +153,29 @@ __global__ void __maxnreg__(kMostRegisters) quantize_kernel(const __grid_constan
   job.ctas_per_row(row, part, blockIdx.x);
   const int column = Held::first_column(part * blockDim.x + threadIdx.x);
   const int columns_left = job.x.columns - column;
-  const uint16_t* const x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
-  const OrderedPiece ordered(kGathers ? job.order : ColumnOrder{}, kGathers ? column : 0);
+  const uint16_t* x = static_cast<const uint16_t*>(job.x.data) + row * job.x.stride;
+  Sources sources[kPieces];
+  if constexpr (kGathers) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) sources[i] = Sources(job.order, column + Held::offset(i));
+  }
   await_previous_kernel();
+  if constexpr (kStages) {
+    uint16_t* const staged = reinterpret_cast<uint16_t*>(shared_memory());
+    stage_row(staged, x, job.x.columns);
+    await_all_copies();
+    __syncthreads();
+    x = staged;
+  }
 
   // There are registers for four loads in flight. They go to the survey, or else to the pieces.
-  const bool surveys = !kPerGroup && job.ctas_per_row > 1;
+  const bool surveys = !kPerGroup && !kStages && job.ctas_per_row > 1;
   Extent<T> extent;
   if (surveys && kPieces == 1) extent = survey_row<T, kGathers ? 2 : 4>(x, job.x.columns);
   uint4 pieces[kPieces];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i)
-    pieces[i] = kGathers ? ordered.load(x, job.x.columns)
+    pieces[i] = kGathers ? sources[i].pick(x, job.x.columns)
                          : load_piece(x + column + Held::offset(i), columns_left - Held::offset(i));
   if (surveys && kPieces > 1) extent = survey_row<T, 1>(x, job.x.columns);
   extent.include(pieces);
@@ -207,10 +202,10 @@ void launch_holding(Job job, int most_threads, int device, cudaStream_t stream) 
   job.quantizers = job.x.rows * job.ctas_per_row;
   Grid grid{job.quantizers + job.head.ctas, round_up<int>(ceil_div<int>(threads, job.ctas_per_row), 32)};
   grid.leaves_shared_memory = job.x.rows <= device_traits(device).sm_count;
-  if constexpr (kPieces == 1) {
-    if (job.order.sources != nullptr)
-      return launch_kernel<quantize_kernel<T, Encoder, 1, /*kPerGroup=*/false, /*kGathers=*/true>>(grid, device, stream,
-                                                                                                   job);
+  if (job.order.sources != nullptr) {
+    if (kPieces > 1) grid.shared_bytes = 2 * job.x.columns;
+    return launch_kernel<quantize_kernel<T, Encoder, kPieces, /*kPerGroup=*/false, /*kGathers=*/true>>(grid, device,
+                                                                                                       stream, job);
   }
   if (job.rule.scope == Scope::kGroup)
     launch_kernel<quantize_kernel<T, Encoder, kPieces, /*kPerGroup=*/true>>(grid, device, stream, job);
@@ -262,7 +257,7 @@ int64_t quantize_scratch_bytes(const Problem& problem, Form form) { return Scrat
 
 bool quantizer_gathers(const Problem& problem, Form form, const DeviceTraits& traits) {
   return problem.rule.type != DType::kNone && problem.rule.scope != Scope::kGroup && form != Form::kRaw &&
-         has_few_rows(problem.m, traits.sm_count);
+         (has_few_rows(problem.m, traits.sm_count) || problem.steps * kStepColumns <= kMostStagedColumns);
 }
 
 void quantize_activations(Problem& problem, Form form, uint8_t* scratch, int device, cudaStream_t stream) {

@@ -34,13 +34,11 @@ Operand readable_input(Tensor& x, ColumnOrder order, const Problem& problem, int
   const bool aligned = (reinterpret_cast<uintptr_t>(input.data) | 2 * input.stride) % wanted_alignment(problem) == 0;
   if (order.sources == nullptr && aligned && k % 8 == 0 && input.stride >= k && input.stride <= UINT_MAX) return input;
 
-  const int width = order.sources ? order.columns : round_up(k, kStepColumns);
-  Tensor staged = allocate(x, {m, width}, x.scalar_type());
-  auto* const out = static_cast<uint16_t*>(staged.mutable_data_ptr());
-  launch_gather({static_cast<const uint16_t*>(input.data), input.stride, k, order.sources, out, width, m}, device,
-                stream);
+  if (order.sources == nullptr) order.columns = round_up(k, kStepColumns);
+  Tensor staged = allocate(x, {m, order.columns}, x.scalar_type());
+  launch_gather(input, order, staged.mutable_data_ptr(), device, stream);
   x = staged;
-  return {out, input.type, m, width, width};
+  return {x.const_data_ptr(), input.type, m, order.columns, order.columns};
 }
 
 Tensor linear(Tensor x, const Tensor& codes, const Tensor& groups, const MaybeTensor& channels,

@@ -126,9 +126,9 @@ def test_a_last_wave_that_splits_k(scheme):
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w4a8-int8", "w4a8-fp8"])
-@pytest.mark.parametrize(("m", "k"), [(1, 4608), (3, 1061), (16, 8200), (6, 96)])
+@pytest.mark.parametrize(("m", "k"), [(1, 4608), (3, 1061), (16, 8200), (6, 96), (19, 1064)])
 @pytest.mark.filterwarnings("ignore:qlinear. g_idx makes uneven")
-def test_act_order_of_few_rows_which_a_quantizer_follows_itself(device, scheme, m, k):
+def test_act_order_which_a_quantizer_follows_itself(device, scheme, m, k):
     case = make_case(72, k, device, 32 if k < 128 else 128, act_order=True, scheme=scheme)
     x = torch.full((m, k + 8), torch.nan, device=device, dtype=BF16)[:, :k].normal_()
     case.check_each(x, every_instance)
@@ -142,9 +142,10 @@ def test_large_inputs_whose_rows_straddle_sectors(first, stride):
     case.check(x.normal_())
 
 
-@pytest.mark.parametrize(("m", "k"), [(5, 4608), (40, 4608), (40, 33280), (40, 4604), (2203, 512)])
-def test_act_order_with_few_many_long_and_unaligned_rows(device, m, k):
-    case = make_case(16, k, device, act_order=True)
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a8-int8", "w4a8-fp8"])
+@pytest.mark.parametrize(("m", "k"), [(5, 4608), (17, 4608), (40, 32768), (40, 33280), (40, 4604), (2203, 512)])
+def test_act_order_with_few_many_long_and_unaligned_rows(device, scheme, m, k):
+    case = make_case(16, k, device, act_order=True, scheme=scheme)
     case.check(torch.randn(m, k + 8, device=device, dtype=BF16)[:, :k])
 
 
