@@ -17,7 +17,8 @@ __device__ inline void prefetch_bulk(const void* data, int bytes) {
 
 // The first steps of a weight, as evenly spaced pieces, for the kernel before the GEMM.
 struct WeightHead {
-  static constexpr int kBytes = 4 << 20;  // what memory delivers while a kernel starts
+  // About what memory delivers while a kernel starts. Any more delays x, and with it the GEMM.
+  static constexpr int kTiledBytes = 4 << 20, kPlainBytes = 8 << 20;
   static constexpr int kCtas = 32;
   static constexpr int kTiledPieceBytes = 4096;
 
@@ -32,13 +33,13 @@ struct WeightHead {
     if (const Operand& plain = problem.plain; plain.data != nullptr) {
       data = static_cast<const uint8_t*>(plain.data);
       stride = plain.stride;
-      piece_bytes = std::min(plain.columns, round_up(ceil_div(kBytes, plain.rows), kStepColumns));
-      pieces = std::min(plain.rows, ceil_div(kBytes, piece_bytes));
+      piece_bytes = std::min(plain.columns, round_up(ceil_div(kPlainBytes, plain.rows), kStepColumns));
+      pieces = std::min(plain.rows, ceil_div(kPlainBytes, piece_bytes));
     } else {
       data = problem.tiled.codes;
       stride = piece_bytes = kTiledPieceBytes;
       const int64_t extent = problem.tiled.codes_at(problem.steps - 1, problem.strips) - data;
-      pieces = std::min<int64_t>(kBytes, extent) / piece_bytes;
+      pieces = std::min<int64_t>(kTiledBytes, extent) / piece_bytes;
     }
   }
 

@@ -18,8 +18,8 @@ struct Wgmma8 : TiledBody<Int4, kTokens, 1> {
   static constexpr Share kShare = kTokens > 64 ? kWhole : kAsNeeded;
   static constexpr bool kHasOutbox = kTokens > 128;
   // A group is taken in passes over parts of the tokens, so that one runs while the one before is scaled.
-  // Below 32 tokens a wgmma's time no longer shrinks with them.
-  static constexpr int kParts = kTokens > 128 ? kTokens / 64 : kTokens >= 64 ? 2 : 1;
+  // Below 32 tokens a wgmma's time no longer shrinks with them. Wide parts are best, but two must fit the registers.
+  static constexpr int kParts = kTokens > 192 ? 4 : kTokens >= 64 ? 2 : 1;
   static constexpr int kPasses = kGroups * kParts, kPassOctets = kOctets / kParts;
 
   __device__ static void multiply_tile(float4 (&sums)[kOctets], const Context& cta, RingCursor& cursor, int warp,
