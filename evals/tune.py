@@ -38,8 +38,19 @@ LARGEST_SPACED_BATCH = 128  # beyond it, the previous kernel hardly matters
 MOST_FLOPS = 3e11  # in a call; longer ones throttle the clock, and so penalize whichever kernel is timed later
 
 
-def _contenders(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
+def plausible_kernels(gpu: Gpu, shape: Shape, m: int) -> list[Kernel]:
     return contenders(gpu, shape, m, [*usable_kernels(gpu, shape).values()])
+
+
+def worth_timing(gpu: Gpu, shape: Shape, m: int, in_step: bool = False) -> list[str]:
+    """By name, from the heuristic's choice on."""
+    guesses = {kernel: estimate(kernel, gpu, shape, m, in_step) for kernel in plausible_kernels(gpu, shape, m)}
+    limit = WORTH_TIMING * min(guesses.values())
+    ranked = sorted((kernel for kernel in guesses if guesses[kernel] < limit), key=guesses.__getitem__)
+    kinds: dict[tuple[str, int], list[str]] = {}
+    for kernel in ranked:
+        kinds.setdefault((kernel.instance.family, kernel.teams), []).append(kernel.name)
+    return [name for names in kinds.values() for name in names[:MOST_OF_A_KIND]]
 
 
 def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
@@ -48,13 +59,7 @@ def time_kernels(layers: list[QuantLinear], m: int) -> dict[str, float]:
     x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
     layers = layers[: max(2, int(1e11 / (m * n * k)))]  # slow calls do not care about L2
     modes = (False, True) if m <= LARGEST_SPACED_BATCH else (False,)
-    guesses = {kernel: estimate(kernel, gpu, shape, m) for kernel in _contenders(gpu, shape, m)}
-    limit = WORTH_TIMING * min(guesses.values())
-    ranked = sorted((kernel for kernel in guesses if guesses[kernel] < limit), key=guesses.__getitem__)
-    kinds: dict[tuple[str, int], list[str]] = {}
-    for kernel in ranked:
-        kinds.setdefault((kernel.instance.family, kernel.teams), []).append(kernel.name)
-    times, names = {}, [name for names in kinds.values() for name in names[:MOST_OF_A_KIND]]
+    times, names = {}, worth_timing(gpu, shape, m)
     may_expand = not gpu.hopper and math.isfinite(portable_costs.pace_of(gpu).library)
     if may_expand and m >= expansion.FEWEST_TOKENS and expansion.NAME in layers[0].available_kernels():
         names.append(expansion.NAME)
@@ -84,7 +89,7 @@ def read(path: Path) -> tuple[list[fitting.Cell], fitting.Costs]:
     gpu, cells = fitting.stored_gpu(data["gpu"]), []
     for row in data["rows"]:
         shape = shape_of(Layout(*row["layout"]), row["k"], gpu)
-        kernels = {kernel.name: kernel for kernel in _contenders(gpu, shape, row["m"])} | {expansion.NAME: None}
+        kernels = {kernel.name: kernel for kernel in plausible_kernels(gpu, shape, row["m"])} | {expansion.NAME: None}
         times = {kernel: row["times"][name] for name, kernel in kernels.items() if name in row["times"]}
         guess = functools.partial(_estimate, gpu, shape, row["m"])
         cells.append(fitting.Cell(times, guess, (row["n"], row["k"]) in HELD_OUT_LAYERS))

@@ -144,8 +144,7 @@ def _constant(recorder: Recorder, node: fx.Node, is_step: bool) -> Any:
     constant = recorder.constants[node.target]  # type: ignore[index]
     if not isinstance(constant, QuantLinear):
         return constant if node.op == "get_attr" else constant.forward
-    feeds_norm = any(patterns.is_call(user, decoder.norm, decoder.add_and_norm) for user in node.users)
-    return constant.bound(patterns.value_of(node.all_input_nodes[0]).dtype, before_norm=is_step and feeds_norm)
+    return constant.bound(patterns.value_of(node.all_input_nodes[0]).dtype, is_step)
 
 
 def _cause(error: Exception) -> str:

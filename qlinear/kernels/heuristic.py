@@ -11,31 +11,28 @@ from qlinear.kernels.invariance import best_order
 # The choice can change just above each of these values of M. The last one's choice holds for any larger M.
 BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049, 64), *range(2176, 8193, 128))
 USUAL_BATCHES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
-
-# In a decode step of `accelerate`, the norm of a few tokens waits behind the next layer's ring on any SM that it
-# shares. So it pays to leave some free.
-FULL_GPU_COST, FULL_SHARE, FEW_TOKENS = 1.5, 0.8, 16
+MOST_STEP_TOKENS = 64  # beyond which the kernel before hardly matters
 
 
-def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, before_norm: bool = False) -> float:
-    """Microseconds for one call."""
+def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, in_step: bool = False) -> float:
+    """Microseconds for one call, alone or in a decode step of `accelerate`."""
     if not gpu.hopper or kernel.family.skeleton is LOCKSTEP:
         return portable_costs.estimate(kernel, gpu, shape, m)
-    is_full = kernel.tiles(shape, m) * kernel.splits > FULL_SHARE * gpu.sm_count
-    delays_norm = before_norm and m <= FEW_TOKENS and is_full and not shape.quantizes_to and not shape.has_order
-    return hopper_costs.estimate(kernel, gpu, shape, m) + delays_norm * FULL_GPU_COST
+    if in_step and m <= MOST_STEP_TOKENS:
+        return hopper_costs.estimate(kernel, gpu, shape, m, hopper_costs.STEP_COSTS, in_step=True)
+    return hopper_costs.estimate(kernel, gpu, shape, m)
 
 
 @functools.cache
 def choose_kernels(
-    gpu: Gpu, shape: Shape, before_norm: bool = False, order: Order | None = None
+    gpu: Gpu, shape: Shape, in_step: bool = False, order: Order | None = None
 ) -> tuple[tuple[int, Kernel], ...]:
     """(smallest M, kernel) pairs, in rising order of M. With an `order`, all of them add up in it."""
     kernels = [kernel for kernel in usable_kernels(gpu, shape).values() if not order or kernel.order == order]
 
     def best_for(m: int) -> Kernel:
         candidates = kernels if order else contenders(gpu, shape, m, kernels)
-        return min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, before_norm))
+        return min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, in_step))
 
     return plan.tabulate(BREAKPOINTS, best_for)
 

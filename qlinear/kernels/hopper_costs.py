@@ -34,7 +34,7 @@ COSTS = {
     "cold_start": 0.31,  # when the previous kernel left no room to start early
     "stream_cold_start": 0.144,  # the same for a streaming kernel
     "tile": 0.314,  # a persistent CTA's pause between tiles
-    "crowding": 0.602,  # chance that the quantizer's CTAs push two of ours onto one SM
+    "crowding": 0.602,  # chance that a small kernel's CTAs push two of ours onto one SM
     "deep_ring": 0.35,  # of a ring of 100 kB per SM, without a quantizer before it; it grows with the square
     "quantized_ring": 1.33,  # the same after a quantizer, where it grows in proportion
     "fetch": 0.205,  # the latency of a load, which a ring's stages share
@@ -61,6 +61,15 @@ COSTS = {
     "second_launch": 3.0,  # for a last wave that splits K
     "idle_sms": 0.1,  # share of that split's saving that is lost, since idle SMs leave power to the others
 } | named_terms(FAMILY_COSTS)
+# In a decode step of `accelerate`, a small kernel runs before every layer. `evals/tune_steps.py` fits what that changes.
+STEP_CHANGES = {
+    "crowding": 0.866,
+    "stream_crowding": 0.342,
+    "quantized_ring": 0.845,
+    "quantize": 1.24,
+    "half_registers": 0.8,  # a streaming kernel that takes more keeps attention from starting early beside it
+}
+STEP_COSTS = COSTS | STEP_CHANGES
 
 
 def splits_last_wave(kernel: Kernel, gpu: Gpu, tiles: int) -> bool:
@@ -77,7 +86,7 @@ class Placing(NamedTuple):
     steps: int  # of each
     stages: int
     starts_cold: bool  # since the GEMM right before it left no room
-    after_small_kernel: bool  # a quantizer, or a gather
+    after_small_kernel: bool  # a quantizer, a gather, or one between the layers
     load: float  # the rounds, with those that a small kernel may push there
 
     @property
@@ -93,16 +102,20 @@ class Times(NamedTuple):
     stalls: float = 0.0  # as a share of the SM's time
 
 
-def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS) -> float:
+def estimate(
+    kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float] = COSTS, in_step: bool = False
+) -> float:
     """Microseconds for one call. The fit passes arrays as costs, so none may be compared, or changed in place."""
-    family, place = kernel.family, _place(kernel, gpu, shape, m, costs)
+    family, place = kernel.family, _place(kernel, gpu, shape, m, costs, in_step)
     start, *terms = (costs[f"{family.costs.format(shape.quantizes_to)}_{name}"] for name in TERMS)
     times = (_streaming if family.skeleton is STREAMING else _pipelined)(kernel, shape, m, place, terms, costs)
 
     megabytes = shape.strips * shape.steps * shape.block_bytes / 1e6
     extra = times.extra + (m > kernel.tokens) * megabytes * costs["reread_per_mb"]
-    if place.after_small_kernel:
+    if kernel.follows_small_kernel(shape):
         extra = extra + costs["quantize"] + m * shape.steps * (2 * STEP + family.x_bytes) / 1e6 * costs["dram_per_mb"]
+    if in_step and family.skeleton is STREAMING and _register_share(kernel, shape) > 0.5:
+        extra = extra + costs["half_registers"]
     fetched = (kernel.strips * shape.block_bytes + min(m, kernel.tokens) * family.x_bytes) / 1e3
     throughputs = (place.load * place.steps * one for one in (times.work, fetched * costs["l2_per_kb"]))
     busy = overlapped(*throughputs, times.latency, sharpness=costs["overlap"])
@@ -114,19 +127,25 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str,
     return start + extra + times.stalls * busy + overlapped(dram, busy, sharpness=costs["dram_overlap"])
 
 
-def _place(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float]) -> Placing:
+def _place(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, float], in_step: bool) -> Placing:
     family, wave = kernel.family, gpu.clusters[kernel.splits - 1]
     rounds, steps = -(-kernel.tiles(shape, m) // wave), -(-shape.steps // kernel.splits)
     stages, _, residents = footprint(kernel, gpu, shape, m)
     if rounds == 1:  # spread_evenly
         residents = min(residents, kernel.residents if wave * kernel.splits == gpu.sm_count else 1)
-    after = kernel.follows_small_kernel(shape)
+    after = in_step or kernel.follows_small_kernel(shape)
     ctas = 1 if family.skeleton.persistent and kernel.parts == 1 else rounds
     crowding = costs["stream_crowding" if family.skeleton is STREAMING else "crowding"]
     # Whether a second streaming CTA's registers fit is an accident of the build, unless it is launched solo.
     may_pile_up = ctas < (max(residents, kernel.residents) if family.skeleton is STREAMING else residents)
     load = rounds + (crowding * (rounds // ctas) if after and may_pile_up else 0)
     return Placing(rounds, min(ctas, residents), steps, stages, ctas >= residents and not after, after, load)
+
+
+def _register_share(kernel: Kernel, shape: Shape) -> float:
+    """Of an SM's, for one CTA of a streaming kernel."""
+    halved = kernel.family.halves_registers(kernel.instance, shape, True)
+    return kernel.warps / max(kernel.instance.warps) / (2 if halved else 1)
 
 
 def _streaming(
@@ -139,11 +158,8 @@ def _streaming(
         work, per_wave = work + kernel.tokens * costs["fused_token"], per_wave + shape.scales_rows * costs["survey"]
     if family.gathers:
         work, per_wave = work + min(m, kernel.tokens) * costs["gathered_token"], per_wave + costs["gather"]
-    fills_registers = kernel.warps == max(kernel.instance.warps) and not family.halves_registers(
-        kernel.instance, shape, True
-    )
     extra = place.waves * per_wave + place.rounds * kernel.warps * costs["warp"]
-    extra = extra + (place.after_small_kernel and fills_registers) * costs["no_room"]
+    extra = extra + (place.after_small_kernel and _register_share(kernel, shape) == 1) * costs["no_room"]
     extra = extra + (place.waves == 1 and place.starts_cold) * costs["stream_cold_start"]
     latency = place.waves * -(-place.steps // kernel.warps) * (step + costs["turn"] * work)
     return Times(work, latency, extra, costs["stream_per_mb"] + (not shape.tiled) * costs["plain_per_mb"])

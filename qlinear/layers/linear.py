@@ -219,11 +219,11 @@ class QuantLinear(nn.Module):
         self._forced_kernel = name
         self._prepare()
 
-    def bound(self, dtype: torch.dtype, before_norm: bool) -> Callable[[Tensor], Tensor]:
+    def bound(self, dtype: torch.dtype, in_step: bool) -> Callable[[Tensor], Tensor]:
         """Its forward for such input without gradients, minus the checks, on the tensors that it has now."""
         if self._planned_gpu is None or dtype not in self._kernel_dtypes:
             return self.forward
-        arguments = *self.packed[:-1], self.bias, self._layout_text, self._plan_text(before_norm)
+        arguments = *self.packed[:-1], self.bias, self._layout_text, self._plan_text(in_step)
         return lambda x: ops.call(ops.linear, x, *arguments)
 
     def extra_repr(self) -> str:
@@ -282,16 +282,16 @@ class QuantLinear(nn.Module):
     def _kernels_by_name(self) -> Mapping[str, Kernel]:
         return usable_kernels(*self._target()) if self.codes.is_cuda else {}
 
-    def _ranges(self, before_norm: bool = False) -> plan.Ranges:
+    def _ranges(self, in_step: bool = False) -> plan.Ranges:
         if self._forced_kernel in (None, expansion.NAME):
             order = invariant_order(*self._target(self._adds_up_as)) if self.batch_invariant else None
-            return choose_kernels(*self._target(), before_norm, order)
+            return choose_kernels(*self._target(), in_step, order)
         if self._forced_kernel not in (kernels := self._kernels_by_name()):
             raise ops.KernelsUnavailableError(f"{self._forced_kernel} cannot run on this GPU; call force_kernel(None)")
         return [(1, kernels[self._forced_kernel])]
 
-    def _plan_text(self, before_norm: bool = False) -> str:
-        return plan.encode(self._ranges(before_norm)) + (self._expansion.encode() if self._expansion else "")
+    def _plan_text(self, in_step: bool = False) -> str:
+        return plan.encode(self._ranges(in_step)) + (self._expansion.encode() if self._expansion else "")
 
     def _planned_expansion(self) -> Expansion | None:
         gpu, shape = self._target()
