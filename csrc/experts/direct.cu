@@ -9,7 +9,8 @@ namespace qlinear::stream {
 namespace {
 
 constexpr int kStripsInFlight = 32;  // on each SM, summed over its warps. With fewer, memory waits for them
-constexpr int kStages = 4, kPrefetchedSteps = 8;
+// The second launch finds its weights in L2, so its ring can be short, and more of its CTAs fit in one wave.
+constexpr int kFirstStages = 4, kSecondStages = 2, kPrefetchedSteps = 8;
 
 // Shared memory is [every team's, as in the streaming kernel | every warp's sums].
 struct Teams {
@@ -109,7 +110,7 @@ bool launch_teams(const DirectJob& job, bool rehearses, int device, cudaStream_t
   const int most = std::min(wanted, kMaxDirectWarps / teams.count), turns = ceil_div(problem.steps, most);
   teams.warps = ceil_div(problem.steps, turns);
 
-  teams.ring = ring_shape<C>(problem, std::min(turns, kStages), /*reads_once=*/true);
+  teams.ring = ring_shape<C>(problem, std::min(turns, C::kStages), /*reads_once=*/true);
   teams.bytes = round_up(shared_bytes<C>(problem, teams.ring, teams.warps), 128);
   const int threads = teams.count * teams.warps * 32;
   Grid grid{ctas, threads, teams.count * teams.bytes + threads * int(sizeof(float))};
@@ -122,8 +123,9 @@ bool launch_teams(const DirectJob& job, bool rehearses, int device, cudaStream_t
 template <typename T, typename Codes, Form kForm, int kChannels>
 bool launch_job(const DirectJob& job, bool rehearses, int device, cudaStream_t stream) {
   return with_groups<Codes>(job.problem, [&](auto groups) {
-    return launch_teams<Config<T, Codes, kForm, kChannels, 1, kMaxDirectWarps, groups, kStages>>(job, rehearses, device,
-                                                                                                 stream);
+    using First = Config<T, Codes, kForm, kChannels, 1, kMaxDirectWarps, groups, kFirstStages>;
+    using Second = Config<T, Codes, kForm, kChannels, 1, kMaxDirectWarps, groups, kSecondStages>;
+    return (job.is_first ? launch_teams<First> : launch_teams<Second>)(job, rehearses, device, stream);
   });
 }
 
