@@ -141,7 +141,7 @@ template <bool kStages>
 constexpr int kMostRegisters = kHopperCode && !kStages ? 32 : 64;
 
 // A CTA holds its part of one row in registers, so x is read once wherever one CTA covers a row.
-// One that gathers four pieces for each thread always does, and stages the row.
+// To gather four pieces for each thread, it must cover the row, which it stages in shared memory.
 template <typename T, typename Encoder, int kPieces, bool kPerGroup, bool kGathers = false,
           bool kStages = kGathers && kPieces == 4>
 __global__ void __maxnreg__(kMostRegisters<kStages>) quantize_kernel(const __grid_constant__ Job job) {

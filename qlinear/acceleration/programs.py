@@ -21,7 +21,6 @@ from qlinear.acceleration.recorder import READS_VALUES, Recorder, UnrecordableEr
 from qlinear.acceleration.snapshot import LIVE_FIELDS
 from qlinear.acceleration.spans import require_any_span
 from qlinear.acceleration.twin import RestlessError, Twin
-from qlinear.kernels import decoder
 from qlinear.layers.linear import QuantLinear
 from qlinear.notices import Notices
 

@@ -11,7 +11,7 @@ from qlinear.kernels.invariance import best_order
 # The choice can change just above each of these values of M. The last one's choice holds for any larger M.
 BREAKPOINTS = (1, 2, 4, *range(8, 65, 8), *range(96, 513, 32), *range(576, 2049, 64), *range(2176, 8193, 128))
 USUAL_BATCHES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
-MOST_STEP_TOKENS = 64  # beyond which the kernel before hardly matters
+MOST_STEP_TOKENS = 64  # that a step's constants were fitted to
 
 
 def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, in_step: bool = False) -> float:

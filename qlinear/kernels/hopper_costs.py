@@ -61,13 +61,13 @@ COSTS = {
     "second_launch": 3.0,  # for a last wave that splits K
     "idle_sms": 0.1,  # share of that split's saving that is lost, since idle SMs leave power to the others
 } | named_terms(FAMILY_COSTS)
-# In a decode step of `accelerate`, a small kernel runs before every layer. `evals/tune_steps.py` fits what that changes.
+# In a decode step of `accelerate`, a small kernel runs before every layer. `evals/tune_steps.py` fits these for that.
 STEP_CHANGES = {
     "crowding": 0.866,
     "stream_crowding": 0.342,
     "quantized_ring": 0.845,
     "quantize": 1.24,
-    "half_registers": 0.8,  # a streaming kernel that takes more keeps attention from starting early beside it
+    "half_registers": 0.8,  # for a streaming kernel that takes more, and so leaves the next little room
 }
 STEP_COSTS = COSTS | STEP_CHANGES
 

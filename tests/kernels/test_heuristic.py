@@ -79,10 +79,10 @@ def test_each_familys_footprint_is_its_launchers(rehearse, gpu):
 
 
 @settings(max_examples=80)
-@given(st.sampled_from(GPUS), st.sampled_from(VARIANTS), st.integers(1, 256000), st.integers(1, 64000))
-def test_every_m_gets_a_kernel_that_its_launcher_takes(rehearse, gpu, variant, n, k):
+@given(st.sampled_from(GPUS), st.sampled_from(VARIANTS), st.integers(1, 256000), st.integers(1, 64000), st.booleans())
+def test_every_m_gets_a_kernel_that_its_launcher_takes(rehearse, gpu, variant, n, k, in_step):
     layout = layout_of(n=n, k=k, **variant)
-    ranges = choose_kernels(gpu, shape_of(layout, k, gpu))
+    ranges = choose_kernels(gpu, shape_of(layout, k, gpu), in_step)
     assert ranges[0][0] == 1
     assert all(a[0] < b[0] and a[1] != b[1] for a, b in itertools.pairwise(ranges))
     for m in (*(first + offset for first, _ in ranges[1:] for offset in (-1, 0)), 10**6):
@@ -184,6 +184,15 @@ def test_one_token_needs_no_kernel_before_the_gemm(gpu):
         kernel.family.gathers for kernel in usable_kernels(gpu, shape_of(layout_of("w4a16"), 4096, gpu)).values()
     )
     assert plan.look_up(choose_kernels(gpu, shape_of(layout_of("w4a8-int8", 576, 1536), 1536, gpu)), 1).family.quantizes
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 14336), (3584, 18944)])
+@pytest.mark.parametrize("m", [1, 8])
+def test_in_a_step_two_ctas_of_one_wave_cannot_share_an_sm(n, k, m):
+    weight = shape("w4a16", n, k)
+    kernel = plan.look_up(choose_kernels(H100, weight, in_step=True), m)
+    assert kernel.tiles(weight, m) * kernel.splits <= H100.sm_count
+    assert footprint(kernel, H100, weight, m).residents == 1
 
 
 def test_a_short_last_wave_splits_k_but_never_for_experts():
