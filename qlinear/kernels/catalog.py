@@ -69,8 +69,7 @@ def footprint(kernel: Kernel, gpu: Gpu, shape: Shape, m: int) -> Footprint:
     budget = whole // kernel.residents - RESERVED_BYTES - ring.left_free - ring.fixed
     stages = max(ring.fewest_stages, min(ring.most_stages, budget // ring.stage) // kernel.teams) * kernel.teams
     shared_bytes = stages * ring.stage + ring.fixed
-    halved = kernel.family.halves_registers(kernel.instance, shape, gpu.hopper)
-    by_registers = max(kernel.instance.warps) * (2 if halved else 1) // (kernel.warps * kernel.teams)
+    by_registers = int(kernel.ctas_in_registers(shape, gpu.hopper))
     return Footprint(stages, shared_bytes, min(by_registers, whole // (shared_bytes + RESERVED_BYTES)))
 
 

@@ -85,6 +85,11 @@ class Kernel(NamedTuple):
         needs_quantizer = shape.quantizes_to is not None and not self.family.quantizes
         return needs_quantizer or (shape.has_order and not self.family.gathers)
 
+    def ctas_in_registers(self, shape: Shape, hopper: bool) -> float:
+        """How many times its CTA fits in an SM's registers, by its launch bounds."""
+        halved = self.family.halves_registers(self.instance, shape, hopper)
+        return max(self.instance.warps) * (2 if halved else 1) / (self.warps * self.teams)
+
     def tiles(self, shape: Shape, m: int) -> int:
         return -(-shape.strips // self.strips) * -(-m // self.tokens)
 

@@ -18,7 +18,7 @@ def estimate(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, in_step: bool = Fal
     """Microseconds for one call, alone or in a decode step of `accelerate`."""
     if not gpu.hopper or kernel.family.skeleton is LOCKSTEP:
         return portable_costs.estimate(kernel, gpu, shape, m)
-    if in_step and m <= MOST_STEP_TOKENS:
+    if in_step:
         return hopper_costs.estimate(kernel, gpu, shape, m, hopper_costs.STEP_COSTS, in_step=True)
     return hopper_costs.estimate(kernel, gpu, shape, m)
 
@@ -31,6 +31,8 @@ def choose_kernels(
     kernels = [kernel for kernel in usable_kernels(gpu, shape).values() if not order or kernel.order == order]
 
     def best_for(m: int) -> Kernel:
+        if in_step and m > MOST_STEP_TOKENS:
+            return plan.look_up(choose_kernels(gpu, shape, False, order), m)
         candidates = kernels if order else contenders(gpu, shape, m, kernels)
         return min(candidates, key=lambda kernel: estimate(kernel, gpu, shape, m, in_step))
 

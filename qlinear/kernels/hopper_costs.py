@@ -114,7 +114,7 @@ def estimate(
     extra = times.extra + (m > kernel.tokens) * megabytes * costs["reread_per_mb"]
     if kernel.follows_small_kernel(shape):
         extra = extra + costs["quantize"] + m * shape.steps * (2 * STEP + family.x_bytes) / 1e6 * costs["dram_per_mb"]
-    if in_step and family.skeleton is STREAMING and _register_share(kernel, shape) > 0.5:
+    if in_step and family.skeleton is STREAMING and kernel.ctas_in_registers(shape, hopper=True) < 2:
         extra = extra + costs["half_registers"]
     fetched = (kernel.strips * shape.block_bytes + min(m, kernel.tokens) * family.x_bytes) / 1e3
     throughputs = (place.load * place.steps * one for one in (times.work, fetched * costs["l2_per_kb"]))
@@ -142,12 +142,6 @@ def _place(kernel: Kernel, gpu: Gpu, shape: Shape, m: int, costs: Mapping[str, f
     return Placing(rounds, min(ctas, residents), steps, stages, ctas >= residents and not after, after, load)
 
 
-def _register_share(kernel: Kernel, shape: Shape) -> float:
-    """Of an SM's, for one CTA of a streaming kernel."""
-    halved = kernel.family.halves_registers(kernel.instance, shape, True)
-    return kernel.warps / max(kernel.instance.warps) / (2 if halved else 1)
-
-
 def _streaming(
     kernel: Kernel, shape: Shape, m: int, place: Placing, terms: Sequence[float], costs: Mapping[str, float]
 ) -> Times:
@@ -159,7 +153,7 @@ def _streaming(
     if family.gathers:
         work, per_wave = work + min(m, kernel.tokens) * costs["gathered_token"], per_wave + costs["gather"]
     extra = place.waves * per_wave + place.rounds * kernel.warps * costs["warp"]
-    extra = extra + (place.after_small_kernel and _register_share(kernel, shape) == 1) * costs["no_room"]
+    extra = extra + (place.after_small_kernel and kernel.ctas_in_registers(shape, hopper=True) == 1) * costs["no_room"]
     extra = extra + (place.waves == 1 and place.starts_cold) * costs["stream_cold_start"]
     latency = place.waves * -(-place.steps // kernel.warps) * (step + costs["turn"] * work)
     return Times(work, latency, extra, costs["stream_per_mb"] + (not shape.tiled) * costs["plain_per_mb"])
